@@ -1,0 +1,23 @@
+//! Messages and clients for Weirgate's two gRPC APIs.
+
+/// The native API, `weirgate.v1`.
+pub mod v1 {
+    tonic::include_proto!("weirgate.v1");
+
+    pub const SERVICE: &str = "weirgate.v1.RateLimiter";
+    pub const SHOULD_RATE_LIMIT: &str = "/weirgate.v1.RateLimiter/ShouldRateLimit";
+    pub const ADJUST: &str = "/weirgate.v1.RateLimiter/Adjust";
+    pub const RENEW: &str = "/weirgate.v1.RateLimiter/Renew";
+    pub const RELEASE: &str = "/weirgate.v1.RateLimiter/Release";
+}
+
+/// Envoy's rate-limit protocol, `envoy.service.ratelimit.v3`.
+pub mod envoy {
+    tonic::include_proto!("envoy.service.ratelimit.v3");
+
+    pub const SERVICE: &str = "envoy.service.ratelimit.v3.RateLimitService";
+    pub const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+}
+
+/// An encoded `FileDescriptorSet` of both APIs, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");

@@ -1,0 +1,111 @@
+//! Response headers and the 429 body, rendered once for every API.
+
+use std::fmt::Write;
+
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use crate::{
+    engine::{Decision, Ruling},
+    limit::{Algorithm, Micros, SECOND, Wait},
+    rules::HeaderStyle,
+};
+
+/// Keeps the IETF lists within what proxies accept, however many rules apply.
+const MAX_POLICIES: usize = 8;
+/// The largest integer of a structured field (RFC 9651).
+const MAX_INTEGER: u64 = 999_999_999_999_999;
+/// A structured field's string is printable ASCII, and Envoy copies a name into its own headers unescaped.
+const UNSAFE_IN_NAME: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b'%');
+
+/// Rounded up, so that waiting the stated time is enough.
+pub fn seconds(micros: Micros) -> u64 {
+    micros.div_ceil(SECOND)
+}
+
+pub fn header_safe(name: &str) -> String {
+    utf8_percent_encode(name, UNSAFE_IN_NAME).collect()
+}
+
+pub fn render(decision: &Decision, mut emit: impl FnMut(&'static str, String)) {
+    let number = |value: u64| itoa::Buffer::new().format(value).to_owned();
+    if let Some(Wait::For(wait)) = decision.retry_after {
+        emit("Retry-After", number(seconds(wait)));
+    }
+    // Beside a hidden rule's denial, another rule's headers would say that there is room.
+    if !decision.allowed() && decision.tightest().is_some_and(|ruling| ruling.rule.headers == HeaderStyle::None) {
+        return;
+    }
+    let styled = |style| move |ruling: &&Ruling| [style, HeaderStyle::Both].contains(&ruling.rule.headers);
+
+    if let Some(ruling) = decision.enforced().filter(styled(HeaderStyle::Classic)).min_by_key(|each| each.looseness()) {
+        emit("RateLimit-Limit", number(ruling.rate.limit));
+        emit("RateLimit-Remaining", number(ruling.verdict.remaining));
+        emit("RateLimit-Reset", number(seconds(ruling.relief_after())));
+    }
+
+    let mut listed: Vec<_> = decision.enforced().filter(styled(HeaderStyle::Ietf)).collect();
+    if !listed.is_empty() {
+        listed.sort_by_key(|ruling| (ruling.rule.id, ruling.looseness()));
+        listed.dedup_by_key(|ruling| ruling.rule.id);
+        listed.sort_by_key(|ruling| ruling.looseness());
+        listed.truncate(MAX_POLICIES);
+        emit("RateLimit-Policy", list(&listed, policy));
+        emit("RateLimit", list(&listed, standing));
+    }
+}
+
+fn list(rulings: &[&Ruling], parameters: fn(&mut String, &Ruling) -> std::fmt::Result) -> String {
+    let mut list = String::with_capacity(48 * rulings.len());
+    for ruling in rulings {
+        let separator = if list.is_empty() { "" } else { ", " };
+        write!(list, "{separator}\"{}\"", utf8_percent_encode(&ruling.rule.name, UNSAFE_IN_NAME))
+            .and_then(|()| parameters(&mut list, ruling))
+            .expect("a String takes any write");
+    }
+    list
+}
+
+fn policy(out: &mut String, Ruling { algorithm, rate, .. }: &Ruling) -> std::fmt::Result {
+    write!(out, ";q={}", rate.limit.min(MAX_INTEGER))?;
+    match (algorithm, rate.period.micros()) {
+        (Algorithm::Concurrency, _) => out.write_str(";qu=\"concurrent-requests\""),
+        (_, period) if period % SECOND == 0 => write!(out, ";w={}", period / SECOND),
+        // The window is optional, and can only be whole seconds.
+        _ => Ok(()),
+    }
+}
+
+fn standing(out: &mut String, ruling: &Ruling) -> std::fmt::Result {
+    write!(out, ";r={};t={}", ruling.verdict.remaining.min(MAX_INTEGER), seconds(ruling.relief_after()))
+}
+
+/// `None` if the call is allowed.
+pub fn denial_body(decision: &Decision) -> Option<String> {
+    let (wait, ruling) = (decision.retry_after?, decision.tightest()?);
+    let rule = &*ruling.rule.name;
+    let (message, retry_after) = match wait {
+        Wait::For(wait) => {
+            (format!("Rate limit '{rule}' exceeded. Retry in {} s.", seconds(wait)), Some(seconds(wait)))
+        }
+        Wait::Forever if ruling.capacity == 0 => {
+            (format!("Rate limit '{rule}' admits nothing: this call can never pass."), None)
+        }
+        Wait::Forever => {
+            (format!("This call costs more than rate limit '{rule}' admits at once, so it can never pass."), None)
+        }
+    };
+    Some(body(&message, Some(rule), retry_after))
+}
+
+pub fn body(message: &str, rule: Option<&str>, retry_after: Option<u64>) -> String {
+    #[derive(serde::Serialize)]
+    struct Body<'a> {
+        error: &'a str,
+        message: &'a str,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        rule: Option<&'a str>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        retry_after: Option<u64>,
+    }
+    serde_json::to_string(&Body { error: "rate_limit_exceeded", message, rule, retry_after }).expect("it is plain data")
+}

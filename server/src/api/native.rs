@@ -1,0 +1,114 @@
+//! `weirgate.v1.RateLimiter`.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use tonic::Status;
+use weirgate_proto::v1::{self, AdjustRequest, PermitRequest, ReleaseResponse, RenewResponse, ShouldRateLimitRequest};
+
+use super::{duration, headers};
+use crate::{
+    engine::{Decision, Engine},
+    limit::{Micros, Wait},
+    rules::{Call, Intent, MAX_ATTRIBUTES, PERMIT},
+};
+
+type Attributes = BTreeMap<String, String>;
+
+pub async fn should_rate_limit(
+    engine: &Engine,
+    request: &ShouldRateLimitRequest,
+    patience: Option<Duration>,
+) -> Result<v1::Decision, Status> {
+    let mut call = call(&request.key, "", &request.attributes, Intent::Spend(request.cost.unwrap_or(1)))?;
+    let max_delay = Duration::try_from(request.max_delay.unwrap_or_default())
+        .map_err(|_| Status::invalid_argument("max_delay must not be negative"))?;
+    call.max_delay = max_delay.as_micros().try_into().unwrap_or(Micros::MAX);
+    let policy = engine.policy();
+    let decision = engine.decide(&policy, &request.domain, &call, patience).await?;
+    let mut response = describe(&decision);
+    if decision.took_permit() {
+        response.permit = decision.new_permit.or_else(|| request.attributes.get(PERMIT).cloned()).unwrap_or_default();
+    }
+    Ok(response)
+}
+
+pub async fn adjust(
+    engine: &Engine,
+    request: &AdjustRequest,
+    patience: Option<Duration>,
+) -> Result<v1::Decision, Status> {
+    let cost = request
+        .cost
+        .ok_or_else(|| Status::invalid_argument("cost is required: positive to charge, negative to refund"))?;
+    let intent = if cost < 0 { Intent::Refund(cost.unsigned_abs()) } else { Intent::Adjust(cost.unsigned_abs()) };
+    let call = call(&request.key, "", &request.attributes, intent)?;
+    Ok(describe(&engine.decide(&engine.policy(), &request.domain, &call, patience).await?))
+}
+
+pub async fn renew(
+    engine: &Engine,
+    request: &PermitRequest,
+    patience: Option<Duration>,
+) -> Result<RenewResponse, Status> {
+    let policy = engine.policy();
+    let decision = engine.decide(&policy, &request.domain, &permit_call(request, Intent::Renew)?, patience).await?;
+    Ok(RenewResponse { renewed: decision.renewed(), degraded: decision.degraded })
+}
+
+pub async fn release(
+    engine: &Engine,
+    request: &PermitRequest,
+    patience: Option<Duration>,
+) -> Result<ReleaseResponse, Status> {
+    let policy = engine.policy();
+    let decision = engine.decide(&policy, &request.domain, &permit_call(request, Intent::Release)?, patience).await?;
+    Ok(ReleaseResponse { released: decision.released(), degraded: decision.degraded })
+}
+
+fn permit_call(request: &PermitRequest, intent: Intent) -> Result<Call<'_>, Status> {
+    if request.permit.is_empty() && request.attributes.get(PERMIT).is_none_or(String::is_empty) {
+        return Err(Status::invalid_argument("permit is required: pass the one that ShouldRateLimit returned"));
+    }
+    call(&request.key, &request.permit, &request.attributes, intent)
+}
+
+/// `key` and `permit` are the attributes of those names, and absent if empty.
+fn call<'a>(key: &'a str, permit: &'a str, attributes: &'a Attributes, intent: Intent) -> Result<Call<'a>, Status> {
+    if key.is_empty() && permit.is_empty() && attributes.is_empty() {
+        return Err(Status::invalid_argument("the call has no key and no attributes"));
+    }
+    if attributes.len() > MAX_ATTRIBUTES {
+        return Err(Status::invalid_argument(format!("a call has at most {MAX_ATTRIBUTES} attributes")));
+    }
+    let fields = [("key", key), (PERMIT, permit)].into_iter().filter(|(_, value)| !value.is_empty());
+    let differs =
+        |(name, value): &(&str, &str)| attributes.get(*name).is_some_and(|other| !other.is_empty() && other != value);
+    if let Some((name, _)) = fields.clone().find(differs) {
+        return Err(Status::invalid_argument(format!("the field `{name}` and the attribute `{name}` differ; set one")));
+    }
+    let all = fields.chain(attributes.iter().map(|(name, value)| (&**name, &**value)));
+    Ok(Call::new(all.map(|(name, value)| (name, value.as_bytes())), intent))
+}
+
+fn describe(decision: &Decision) -> v1::Decision {
+    let mut response = v1::Decision {
+        allowed: decision.allowed(),
+        degraded: decision.degraded,
+        delay: Some(decision.delay()).filter(|&delay| delay > 0).and_then(duration),
+        body: headers::denial_body(decision).unwrap_or_default(),
+        ..v1::Decision::default()
+    };
+    match decision.retry_after {
+        Some(Wait::For(wait)) => response.retry_after = duration(wait),
+        Some(Wait::Forever) => response.never_fits = true,
+        None => {}
+    }
+    if let Some(ruling) = decision.tightest() {
+        response.rule = (*ruling.rule.name).to_owned();
+        response.limit = ruling.rate.limit;
+        response.remaining = ruling.verdict.remaining;
+        response.reset_after = duration(ruling.verdict.reset_after);
+    }
+    headers::render(decision, |name, value| drop(response.headers.insert(name.to_owned(), value)));
+    response
+}

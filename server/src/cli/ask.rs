@@ -1,0 +1,110 @@
+//! `weirgate ask`.
+
+use std::{process::ExitCode, time::Duration};
+
+use anyhow::{Context, anyhow};
+use clap::Args;
+use serde_json::json;
+use tonic::transport::Endpoint;
+use weirgate_proto::v1::{Decision, ShouldRateLimitRequest, rate_limiter_client::RateLimiterClient};
+
+use super::{block_on, parse_duration, print};
+
+pub const DEFAULT_ADDR: &str = "127.0.0.1:8081";
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Args)]
+pub struct Ask {
+    /// The caller: the attribute named `key`.
+    #[arg(required_unless_present = "attributes")]
+    key: Option<String>,
+    /// 0 looks without spending.
+    #[arg(long, default_value = "1", value_name = "N")]
+    cost: u64,
+    /// Another attribute. Repeat it for more.
+    #[arg(long = "attr", value_parser = parse_attribute, value_name = "NAME=VALUE")]
+    attributes: Vec<(String, String)>,
+    #[arg(long, default_value = "default")]
+    domain: String,
+    /// How long the call would wait for its turn in a leaky bucket.
+    #[arg(long, default_value = "0s", value_parser = parse_duration, value_name = "TIME")]
+    max_delay: Duration,
+    /// The server's gRPC address.
+    #[arg(long, default_value = DEFAULT_ADDR, value_name = "HOST:PORT")]
+    addr: String,
+    /// Print the whole answer as JSON, with times in seconds.
+    #[arg(long)]
+    json: bool,
+}
+
+fn parse_attribute(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("write NAME=VALUE")?;
+    Ok((name.to_owned(), value.to_owned()))
+}
+
+impl Ask {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let render = if self.json { as_json } else { as_text };
+        let addr = self.addr.clone();
+        let decision = block_on(async {
+            tokio::time::timeout(TIMEOUT, self.call())
+                .await
+                .map_err(|_| anyhow!("no answer from {addr} in {TIMEOUT:?}"))?
+        })?;
+        print(&render(&decision))?;
+        Ok(ExitCode::from(u8::from(!decision.allowed)))
+    }
+
+    async fn call(self) -> anyhow::Result<Decision> {
+        let Self { key, cost, attributes, domain, max_delay, addr, .. } = self;
+        let mut request = ShouldRateLimitRequest {
+            key: key.unwrap_or_default(),
+            cost: Some(cost),
+            domain,
+            max_delay: Some(max_delay.try_into()?),
+            ..ShouldRateLimitRequest::default()
+        };
+        for (name, value) in attributes {
+            anyhow::ensure!(request.attributes.insert(name.clone(), value).is_none(), "--attr {name:?} is given twice");
+        }
+        let endpoint = Endpoint::from_shared(format!("http://{}", addr.trim_start_matches("http://")));
+        let channel = endpoint.context("--addr must be HOST:PORT")?.connect().await.map_err(|error| {
+            let cause = anyhow::Error::from(error).root_cause().to_string();
+            anyhow!("cannot reach {addr}: {cause}; start `weirgate serve`, or set --addr")
+        })?;
+        let response = RateLimiterClient::new(channel).should_rate_limit(request).await;
+        Ok(response.map_err(|status| anyhow!("{:?}: {}", status.code(), status.message().escape_debug()))?.into_inner())
+    }
+}
+
+fn seconds(duration: Option<prost_types::Duration>) -> Option<f64> {
+    Some(Duration::try_from(duration?).ok()?.as_micros() as f64 / 1e6)
+}
+
+fn as_json(decision: &Decision) -> String {
+    let Decision { allowed, rule, limit, remaining, permit, degraded, headers, never_fits, body, .. } = decision;
+    let [retry_after, reset_after, delay] = [decision.retry_after, decision.reset_after, decision.delay].map(seconds);
+    let answer = json!({
+        "allowed": allowed, "rule": rule, "limit": limit, "remaining": remaining, "retry_after": retry_after,
+        "reset_after": reset_after, "delay": delay, "permit": permit, "degraded": degraded, "headers": headers,
+        "never_fits": never_fits, "body": body,
+    });
+    format!("{answer}\n")
+}
+
+fn as_text(decision: &Decision) -> String {
+    let Decision { allowed, rule, limit, remaining, permit, .. } = decision;
+    // Rounded up, so that waiting the printed time is enough.
+    let time = |duration| seconds(duration).map(|seconds| format!("{} s", (seconds * 1e3).ceil() / 1e3));
+    let rule = rule.escape_debug();
+    let mut facts = match (allowed, time(decision.retry_after)) {
+        (true, _) if decision.rule.is_empty() => vec!["allowed: no rule limits this call".to_owned()],
+        (true, _) => vec![format!("allowed by {rule}: {remaining} left of {limit}")],
+        (false, Some(wait)) => vec![format!("denied by {rule}: retry in {wait}")],
+        (false, None) => vec![format!("denied by {rule}: this call can never pass")],
+    };
+    facts.extend(time(decision.delay).map(|delay| format!("wait {delay} first")));
+    facts.extend((!permit.is_empty()).then(|| format!("permit {}", permit.escape_debug())));
+    facts.extend(decision.degraded.then(|| "degraded: the store did not answer".to_owned()));
+    facts.join("; ") + "\n"
+}

@@ -1,0 +1,74 @@
+//! The `weirgate` command.
+
+mod ask;
+mod serve;
+
+use std::{
+    io::{self, Write},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
+
+use clap::{Parser, Subcommand};
+
+use crate::rules::{RuleSet, json_schema, read_sources};
+
+/// An exact, fast rate-limit decision service for gRPC and Envoy.
+#[derive(Parser)]
+#[command(name = "weirgate", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the server.
+    Serve(serve::Serve),
+    /// Ask a running server about one call. Exits 0 if allowed, 1 if denied, and 2 on an error.
+    Ask(ask::Ask),
+    /// Check a rules file or folder. Exits 0 if valid, and 1 if not.
+    Check { path: PathBuf },
+    /// Print the JSON Schema of a rules file, for editors.
+    Schema,
+}
+
+pub fn run() -> ExitCode {
+    let (result, failure) = match Cli::parse().command {
+        Command::Serve(serve) => (serve.run(), 1),
+        Command::Ask(ask) => (ask.run(), 2),
+        Command::Check { path } => (check(&path), 1),
+        Command::Schema => (print(&json_schema()).map(|()| ExitCode::SUCCESS).map_err(Into::into), 1),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::from(failure)
+    })
+}
+
+fn check(path: &Path) -> anyhow::Result<ExitCode> {
+    let rules = RuleSet::compile(&read_sources(path)?)?;
+    for domain in rules.domains() {
+        print(&format!("ok: domain {} has {}\n", domain.name, counted(domain.rules.len(), "rule")))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Unlike `print!`, it does not panic when the reader has gone.
+fn print(text: &str) -> io::Result<()> {
+    io::stdout().write_all(text.as_bytes())
+}
+
+fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.parse::<jiff::SignedDuration>().ok().and_then(|duration| duration.try_into().ok());
+    duration.ok_or("write a duration like 250ms or 2s")
+}
+
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}

@@ -1,0 +1,145 @@
+//! One decision: from a call to its counters, through a store, to an answer.
+
+mod decision;
+mod fallback;
+mod policy;
+mod telemetry;
+
+use std::{
+    cell::LazyCell,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use arc_swap::ArcSwap;
+
+use crate::{
+    limit::Verdict,
+    rules::{Call, Charge, RuleSet, TooManyMatches, permit_digest},
+    store::{Check, Clock, Few, MemoryStore, Outcome, RedisStore, StoreError},
+};
+pub use decision::{Decision, Ruling};
+pub use policy::Policy;
+pub use telemetry::HISTOGRAM_BUCKETS;
+use telemetry::Telemetry;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DecideError {
+    #[error("unknown domain")]
+    UnknownDomain,
+    #[error(transparent)]
+    TooManyMatches(#[from] TooManyMatches),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+/// What all of a process's workers share.
+pub struct Shared {
+    policy: ArcSwap<Policy>,
+    /// The store, or with Redis the one that stands in while Redis fails.
+    pub memory: MemoryStore,
+    clock: Clock,
+    telemetry: Telemetry,
+}
+
+impl Shared {
+    pub fn new(rules: RuleSet, max_keys: usize, clock: Clock) -> Arc<Self> {
+        Arc::new(Self {
+            policy: ArcSwap::from_pointee(Policy::new(rules)),
+            memory: MemoryStore::new(max_keys, clock.clone()),
+            clock,
+            telemetry: Telemetry::new(),
+        })
+    }
+
+    pub fn set_rules(&self, rules: RuleSet) {
+        self.policy.store(Arc::new(Policy::new(rules)));
+    }
+}
+
+/// One for each worker.
+pub struct Engine {
+    shared: Arc<Shared>,
+    redis: Option<RedisStore>,
+}
+
+impl Engine {
+    pub fn new(shared: Arc<Shared>, redis: Option<RedisStore>) -> Self {
+        Self { shared, redis }
+    }
+
+    /// The rules in force. A decision borrows from them, so a reload never changes them under it.
+    pub fn policy(&self) -> Arc<Policy> {
+        self.shared.policy.load_full()
+    }
+
+    /// `patience` is how long the caller can wait for the store.
+    pub async fn decide<'a>(
+        &self,
+        policy: &'a Policy,
+        domain: &str,
+        call: &Call<'_>,
+        patience: Option<Duration>,
+    ) -> Result<Decision<'a>, DecideError> {
+        let started = Instant::now();
+        let Shared { memory, clock, telemetry, .. } = &*self.shared;
+        let Some(domain) = policy.rules.domain(domain) else {
+            telemetry.unknown_domain(domain);
+            return Err(DecideError::UnknownDomain);
+        };
+        let metrics = &policy.metrics[domain.id];
+        let mut selection = domain.select(call)?;
+        let charges = &mut selection.charges[..];
+        let mut decision = Decision { new_permit: name_permits(charges), ..Decision::default() };
+        if !charges.is_empty() {
+            let mut checks = checks(charges, clock);
+            let outcome = match &self.redis {
+                Some(redis) => redis.run(&checks, patience).await,
+                None => Ok(memory.run(&checks)),
+            };
+            match outcome {
+                Ok(outcome) => decision.rule(verdicts(charges, &checks, &outcome)),
+                Err(error) => {
+                    metrics.degraded(charges);
+                    fallback::decide(&mut decision, charges, &mut checks, memory, error)?;
+                }
+            }
+        }
+        metrics.record(&selection, &decision, call.asks());
+        telemetry.decided(started.elapsed());
+        Ok(decision)
+    }
+
+    /// Counts a rate that a caller sent, but that could not be used.
+    pub fn ignored_rate(&self, policy: &Policy, domain: &str) {
+        if let Some(domain) = policy.rules.domain(domain) {
+            policy.metrics[domain.id].ignored_rates.increment(1);
+        }
+    }
+}
+
+/// Makes up one name for all the permits that the caller has not named.
+fn name_permits(charges: &mut [Charge]) -> Option<String> {
+    let mut name = None;
+    for charge in charges.iter_mut().filter(|charge| charge.needs_permit_name) {
+        let name = name.get_or_insert_with(|| uuid::Uuid::new_v4().simple().to_string());
+        charge.demand.permit = permit_digest(name).unwrap_or_default();
+    }
+    name
+}
+
+fn checks(charges: &[Charge], clock: &Clock) -> Few<Check> {
+    let today = LazyCell::new(|| clock.now());
+    charges.iter().map(|charge| Check { key: charge.key, step: charge.quota.step(&charge.demand, || *today) }).collect()
+}
+
+fn verdicts<'a, 'b>(
+    charges: &'b [Charge<'a>],
+    checks: &'b [Check],
+    outcome: &'b Outcome,
+) -> impl Iterator<Item = (&'b Charge<'a>, Verdict)> {
+    let passed = checks.iter().zip(&outcome.readings).all(|(check, reading)| reading.fits || check.step.shadow);
+    charges.iter().zip(checks).zip(&outcome.readings).map(move |((charge, check), reading)| {
+        (charge, Verdict::new(&charge.quota, &charge.demand, &check.step, reading, passed, outcome.now))
+    })
+}

@@ -1,0 +1,84 @@
+//! What a rule allows.
+
+use jiff::tz::TimeZone;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{Drain, MAX_LIMIT, MAX_LOG_LIMIT, Period};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Algorithm {
+    /// A burst, then the steady rate.
+    #[default]
+    TokenBucket,
+    /// Evenly spaced calls: the answer carries a delay to wait.
+    LeakyBucket,
+    /// N in each window. Days, weeks, months and years follow the calendar.
+    FixedWindow,
+    /// N by a weighted blend of this window and the last.
+    SlidingWindow,
+    /// Exactly N in any trailing period.
+    SlidingLog,
+    /// N permits at once.
+    Concurrency,
+}
+
+impl Algorithm {
+    pub fn is_bucket(self) -> bool {
+        matches!(self, Self::TokenBucket | Self::LeakyBucket)
+    }
+
+    pub fn max_limit(self) -> u64 {
+        if matches!(self, Self::SlidingLog | Self::Concurrency) { MAX_LOG_LIMIT } else { MAX_LIMIT }
+    }
+}
+
+/// N in a period. For `concurrency`, the period is a permit's lifetime.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rate {
+    pub limit: u64,
+    pub period: Period,
+}
+
+/// A part of a whole, from none to all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Share {
+    millionths: u32,
+}
+
+impl Share {
+    pub fn from_percent(percent: f64) -> Option<Self> {
+        (0.0..=100.0).contains(&percent).then(|| Self { millionths: (percent * 10_000.0).round() as u32 })
+    }
+
+    /// Rounded up.
+    pub fn of(self, whole: u64) -> u64 {
+        (u128::from(whole) * u128::from(self.millionths)).div_ceil(1_000_000) as u64
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Quota {
+    pub algorithm: Algorithm,
+    pub rate: Rate,
+    /// A bucket's burst, or else N.
+    pub size: u64,
+    /// The part of `size` that calls under this quota may use: all but the reserve.
+    pub capacity: u64,
+    pub(super) drain: Drain,
+    pub(super) zone: TimeZone,
+    reserve: Share,
+}
+
+impl Quota {
+    pub fn new(algorithm: Algorithm, rate: Rate, burst: Option<u64>, reserve: Share, zone: TimeZone) -> Self {
+        let size = burst.unwrap_or(rate.limit);
+        Self { algorithm, rate, size, capacity: size - reserve.of(size), drain: Drain::new(rate), zone, reserve }
+    }
+
+    /// The same kind of quota at another rate, which is also its burst.
+    pub fn at_rate(&self, rate: Rate) -> Self {
+        Self::new(self.algorithm, rate, None, self.reserve, self.zone.clone())
+    }
+}

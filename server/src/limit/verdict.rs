@@ -1,0 +1,75 @@
+//! The figures that callers see, derived from a reading in the same way for every store.
+
+use super::{Algorithm, Demand, Effect, Gate, Level, Meter, Micros, Quota, Reading, Step, Usage};
+
+/// Ordered by length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Wait {
+    For(Micros),
+    /// The cost can never fit.
+    Forever,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub fits: bool,
+    /// What the step added to the counter.
+    pub charged: u64,
+    /// How many calls of cost 1 would pass now.
+    pub remaining: u64,
+    /// Until the same demand would fit, from the counter as this call left it.
+    pub retry_after: Wait,
+    pub reset_after: Micros,
+    /// The wait for the queue ahead in a leaky bucket.
+    pub delay: Micros,
+    /// The permit to renew or release was there.
+    pub held: bool,
+}
+
+impl Verdict {
+    /// `passed` is whether the call as a whole did.
+    pub fn new(quota: &Quota, demand: &Demand, step: &Step, reading: &Reading, passed: bool, now: Micros) -> Self {
+        let level = reading.usage.level(step.meter, now);
+        let effect = if passed && reading.fits { step.on_pass } else { step.on_deny };
+        let charged = if let Effect::Add(amount) = effect { amount } else { 0 };
+        let time_of = |room: Level| match (reading.usage, step.meter) {
+            (Usage::Bucket(bucket), _) => bucket.time_of(room, quota.drain),
+            _ if level <= room => 0,
+            (Usage::Window(window), Meter::SlidingWindow { period, limit }) => {
+                window.sliding_time_of(room.whole, period, limit)
+            }
+            (Usage::Window(window), _) => window.ends,
+            (Usage::Log(log), _) => log.admits_at,
+        };
+        let resets_at = match (reading.usage, step.meter) {
+            (Usage::Window(window), Meter::FixedWindow { .. }) => window.ends,
+            (Usage::Log(log), _) => log.expires,
+            _ => time_of(Level::EMPTY),
+        };
+        let delay = match reading.usage {
+            Usage::Bucket(bucket) if quota.algorithm == Algorithm::LeakyBucket && demand.need.is_some() => {
+                let ahead = quota.drain.subtract(bucket.level, Level::whole(charged));
+                quota.drain.time_between(ahead, Level::EMPTY)
+            }
+            _ => 0,
+        };
+        Self {
+            fits: reading.fits,
+            charged,
+            remaining: match quota.gate(&Demand { need: Some(1), ..*demand }) {
+                Gate::UpTo(room) if level <= room => {
+                    room.whole - level.whole + u64::from(level.fraction <= room.fraction)
+                }
+                _ => 0,
+            },
+            retry_after: match step.gate {
+                Gate::Open => Wait::For(0),
+                Gate::UpTo(room) => Wait::For(time_of(room).saturating_sub(now)),
+                Gate::Closed => Wait::Forever,
+            },
+            reset_after: resets_at.saturating_sub(now),
+            delay,
+            held: matches!(reading.usage, Usage::Log(log) if log.held),
+        }
+    }
+}

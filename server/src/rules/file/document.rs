@@ -1,0 +1,108 @@
+//! A rules file as written. The field comments become the schema's descriptions.
+
+use std::collections::BTreeMap;
+
+use schemars::{JsonSchema, generate::SchemaSettings};
+use serde::Deserialize;
+
+use super::{
+    units::{Count, Limit, Percent, Span},
+    yaml::{At, Optional, Texts, Word},
+};
+use crate::{
+    limit::Algorithm,
+    rules::rule::{ChargeMode, FailurePolicy, HeaderStyle},
+};
+
+/// The JSON Schema of a rules file, for editors.
+pub fn json_schema() -> String {
+    format!("{:#}\n", SchemaSettings::draft07().into_generator().into_root_schema_for::<Document>().as_value())
+}
+
+pub type When = BTreeMap<String, Texts>;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(title = "Weirgate rules")]
+pub struct Document {
+    /// The domain that these rules add to; "default" if absent.
+    #[serde(default)]
+    pub domain: Optional<String>,
+    /// The response headers of the domain's rules; classic if absent.
+    #[serde(default)]
+    pub headers: Optional<Word<HeaderStyle>>,
+    /// Calls that no rule applies to. Each item is like a `when`.
+    #[serde(default)]
+    pub exempt: Vec<At<When>>,
+    /// A call must pass every rule that applies to it.
+    pub rules: Option<Vec<At<RuleSpec>>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Rule")]
+pub struct RuleSpec {
+    /// Unique in its domain. With the `per` values, it identifies the counter.
+    pub name: At<String>,
+    /// N/period, like 100/min or 5/15min; 0 to ban; or unlimited. For concurrency, just N.
+    pub limit: At<Limit>,
+    /// The attributes to count by. If absent, all callers share one counter.
+    #[serde(default)]
+    pub per: Optional<Texts>,
+    /// Attributes that must all match. A value is exact, a glob or a CIDR; a list is any-of.
+    #[serde(default)]
+    pub when: Optional<When>,
+    /// Attributes that must be absent.
+    #[serde(default)]
+    pub without: Optional<Texts>,
+    /// token_bucket if absent. A period of a day or more must name one.
+    #[serde(default)]
+    pub algorithm: Optional<Word<Algorithm>>,
+    /// A token bucket's size, or a leaky bucket's queue depth; N if absent.
+    #[serde(default)]
+    pub burst: Optional<Count>,
+    /// Other quotas for some calls. The first that matches wins.
+    #[serde(default)]
+    pub overrides: Vec<At<OverrideSpec>>,
+    /// The IANA time zone of a fixed window's days, weeks, months and years; UTC if absent.
+    #[serde(default)]
+    pub timezone: Optional<String>,
+    /// How long a permit lasts unless it is renewed or released; 1min if absent.
+    #[serde(default)]
+    pub ttl: Optional<Span>,
+    /// What every call that spends is charged here, whatever its own cost. Adjustments skip the rule.
+    #[serde(default)]
+    pub cost: Optional<Count>,
+    /// Which calls are charged; allowed if absent.
+    #[serde(default)]
+    pub charge: Optional<Word<ChargeMode>>,
+    /// Count and report, but never deny.
+    #[serde(default)]
+    pub shadow: Optional<bool>,
+    /// Adds up to this much to the retry time.
+    #[serde(default)]
+    pub jitter: Optional<Percent>,
+    /// This rule's response headers; the domain's if absent.
+    #[serde(default)]
+    pub headers: Optional<Word<HeaderStyle>>,
+    /// What answers while Redis does not; local if absent.
+    #[serde(default)]
+    pub on_store_failure: Optional<Word<FailurePolicy>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Override")]
+pub struct OverrideSpec {
+    /// The calls that get this quota.
+    pub when: At<When>,
+    /// The rule's if absent.
+    #[serde(default)]
+    pub limit: Optional<Limit>,
+    /// If absent: the override's own N, or the rule's burst if the override has no limit.
+    #[serde(default)]
+    pub burst: Optional<Count>,
+    /// The last part of the quota, which these calls may not use.
+    #[serde(default)]
+    pub reserve: Optional<Percent>,
+}

@@ -1,0 +1,76 @@
+//! Counters' keys. These bytes are a storage format: changing them orphans every stored counter.
+
+use std::net::IpAddr;
+
+use sha2::{Digest, Sha256};
+use smallvec::SmallVec;
+
+use crate::limit::{Algorithm, Key, Quota};
+
+/// Longer values are digested first, so that one which many counters share is read once.
+const MAX_PLAIN_VALUE: usize = 46;
+
+/// An attribute's value as counters see it. It starts with its length or kind, so values cannot run together.
+pub struct Counted(SmallVec<[u8; MAX_PLAIN_VALUE + 2]>);
+
+impl Counted {
+    fn new(lead: u8, bytes: &[u8]) -> Self {
+        let mut counted = SmallVec::new();
+        counted.push(lead);
+        counted.extend_from_slice(bytes);
+        Self(counted)
+    }
+
+    pub fn bytes(value: &[u8]) -> Self {
+        if value.len() <= MAX_PLAIN_VALUE {
+            Self::new(value.len() as u8, value)
+        } else {
+            Self::new(255, &Sha256::digest(value))
+        }
+    }
+
+    /// An IPv6 subscriber holds a whole /64, so that is what counts.
+    pub fn address(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(address) => Self::new(254, &address.octets()),
+            IpAddr::V6(address) => Self::new(253, &address.octets()[..8]),
+        }
+    }
+
+    pub(super) fn permit(&self) -> Option<u64> {
+        (self.0[0] != 0).then(|| (leading_bits(Sha256::new_with_prefix(&self.0)) >> 64) as u64)
+    }
+}
+
+/// `None` for an empty name.
+pub fn permit_digest(name: &str) -> Option<u64> {
+    Counted::bytes(name.as_bytes()).permit()
+}
+
+/// A digest of a rule's domain and name.
+pub struct RuleSeed([u8; 16]);
+
+impl RuleSeed {
+    pub fn new(domain: &str, rule: &str) -> Self {
+        let [domain, rule] = [domain, rule].map(|name| Counted::bytes(name.as_bytes()).0);
+        Self(leading_bits(Sha256::new_with_prefix(domain).chain_update(rule)).to_be_bytes())
+    }
+
+    pub fn key<'a>(&self, quota: &Quota, values: impl Iterator<Item = &'a Counted>) -> Key {
+        // A bucket or a set of permits means the same at any period. A window's or a log's count does not.
+        let period = quota.rate.period.micros();
+        let (shape, period) = match quota.algorithm {
+            Algorithm::TokenBucket | Algorithm::LeakyBucket => (b'b', 0),
+            Algorithm::FixedWindow | Algorithm::SlidingWindow => (b'w', period),
+            Algorithm::SlidingLog => (b'l', period),
+            Algorithm::Concurrency => (b'l', 0),
+        };
+        let mut digest = Sha256::new_with_prefix(self.0).chain_update([shape]).chain_update(period.to_be_bytes());
+        values.for_each(|value| digest.update(&value.0));
+        Key(leading_bits(digest))
+    }
+}
+
+fn leading_bits(digest: Sha256) -> u128 {
+    u128::from_be_bytes(*digest.finalize().first_chunk().expect("SHA-256 has 32 bytes"))
+}

@@ -1,0 +1,20 @@
+//! Finds the rules that apply, in time that does not grow with those that cannot.
+//!
+//! Each distinct test in a domain's rules (`plan` is `pro`; `key` is present) is a numbered *fact*. The [`Vocabulary`]
+//! finds the facts that hold for a value by lookup, and a [`Tree`] walks from facts to the rules that need only those.
+
+mod digest;
+mod glob;
+mod normalize;
+mod observed;
+mod pattern;
+mod tree;
+mod vocabulary;
+
+pub use digest::{RuleSeed, permit_digest};
+pub use observed::{Observed, View};
+pub use pattern::Pattern;
+pub use tree::{Conditions, Tree};
+pub use vocabulary::{AttributeId, Vocabulary, canonical_name};
+
+pub type Fact = u32;

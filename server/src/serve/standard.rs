@@ -1,0 +1,122 @@
+//! gRPC health and reflection: tonic's services, bridged onto an h2 stream.
+
+use std::{
+    convert::Infallible,
+    future::poll_fn,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use h2::{RecvStream, SendStream, server::SendResponse};
+use http::{Request, Response};
+use http_body::Frame;
+use http_body_util::BodyExt;
+use tonic::{Status, body::Body, server::NamedService};
+use tonic_health::{
+    ServingStatus,
+    pb::health_server::HealthServer,
+    server::{HealthReporter, HealthService},
+};
+use tower::{Service, ServiceExt, util::BoxCloneSyncService};
+use weirgate_proto as proto;
+
+/// These services' requests hold only a name.
+const MAX_REQUEST_BYTES: usize = 4 << 10;
+
+type Route = (&'static str, BoxCloneSyncService<Request<Incoming>, Response<Body>, Infallible>);
+
+#[derive(Clone)]
+pub struct StandardServices {
+    routes: Arc<[Route]>,
+    health: HealthReporter,
+}
+
+impl StandardServices {
+    pub async fn new() -> anyhow::Result<Self> {
+        let health = HealthReporter::new();
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let checker = HealthServer::new(HealthService::from_health_reporter(health.clone()));
+        let routes = [
+            route(checker.max_decoding_message_size(MAX_REQUEST_BYTES)),
+            route(reflection().build_v1()?.max_decoding_message_size(MAX_REQUEST_BYTES)),
+            route(reflection().build_v1alpha()?.max_decoding_message_size(MAX_REQUEST_BYTES)),
+        ];
+        let this = Self { routes: routes.into(), health };
+        this.set_serving(true).await;
+        Ok(this)
+    }
+
+    pub async fn set_serving(&self, is_serving: bool) {
+        let status = if is_serving { ServingStatus::Serving } else { ServingStatus::NotServing };
+        for service in ["", proto::v1::SERVICE, proto::envoy::SERVICE] {
+            self.health.set_service_status(service, status).await;
+        }
+    }
+
+    /// Fails only if the caller has gone.
+    pub async fn serve(self, request: Request<RecvStream>, mut respond: SendResponse<Bytes>) -> Result<(), h2::Error> {
+        let name = request.uri().path().split('/').nth(1);
+        let response = match self.routes.iter().find(|(route, _)| Some(*route) == name) {
+            Some((_, service)) => {
+                let Ok(response) = service.clone().oneshot(request.map(Incoming)).await;
+                response
+            }
+            None => Status::unimplemented("unknown service or method").into_http(),
+        };
+        let (head, body) = response.into_parts();
+        let is_empty = http_body::Body::is_end_stream(&body);
+        let stream = respond.send_response(Response::from_parts(head, ()), is_empty)?;
+        if is_empty { Ok(()) } else { send_body(body, stream).await }
+    }
+}
+
+fn route<S>(service: S) -> Route
+where
+    S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible, Future: Send>,
+    S: NamedService + Clone + Send + Sync + 'static,
+{
+    (S::NAME, BoxCloneSyncService::new(service))
+}
+
+async fn send_body(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), h2::Error> {
+    loop {
+        let frame = tokio::select! {
+            frame = body.frame() => frame,
+            reason = poll_fn(|context| stream.poll_reset(context)) => return Err(reason?.into()),
+        };
+        let Some(Ok(frame)) = frame else { return stream.send_data(Bytes::new(), true) };
+        match frame.into_data() {
+            Ok(data) => {
+                // Waiting for the caller to read keeps h2 from buffering a stream of replies without bound.
+                stream.reserve_capacity(1);
+                while stream.capacity() == 0 {
+                    poll_fn(|context| stream.poll_capacity(context)).await.ok_or(h2::Reason::CANCEL)??;
+                }
+                stream.send_data(data, false)?;
+            }
+            Err(trailers) => return stream.send_trailers(trailers.into_trailers().unwrap_or_default()),
+        }
+    }
+}
+
+struct Incoming(RecvStream);
+
+impl http_body::Body for Incoming {
+    type Data = Bytes;
+    type Error = h2::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
+        let chunk = std::task::ready!(self.0.poll_data(context));
+        Poll::Ready(chunk.map(|chunk| {
+            let chunk = chunk?;
+            self.0.flow_control().release_capacity(chunk.len())?;
+            Ok(Frame::data(chunk))
+        }))
+    }
+}

@@ -1,0 +1,221 @@
+-- Logs of charges or permits. Twin of `limit/log.rs`.
+--
+-- A log is a sorted set whose scores are all 0, so its 22-byte members sort as bytes:
+--   a charge  'e', expires (7), the running total before it (7) and after it (7)
+--   a permit  'e', expires (7), name (8), nonce (6); and, to find it by name, 'n', name, expires, nonce
+
+local common = require('common')
+local ADD, REMOVE, RENEW, RECORD, deadline = common.ADD, common.REMOVE, common.RENEW, common.RECORD, common.deadline
+local call, pack, sub, unpack_bytes = redis.call, struct.pack, string.sub, struct.unpack
+
+local ENTRY, ENTRY_BYTES, ENTRY_MARK = '>BI7I7I7', 22, string.byte('e')
+local MAX_ENTRIES, TRIM = 10000, 64
+-- One command reads a log whole if it has fewer members than this.
+local PAGE, PAGE_END = 8, '7'
+
+---@param log Counter
+---@param rank number from 1
+---@return number expires, number total_before, number total
+local function entry(log, rank)
+  local member = log.page[rank] or call('ZRANGE', KEYS[log.number], rank - 1, rank - 1)[1]
+  if member and #member == ENTRY_BYTES then
+    local mark, expires, before, total = unpack_bytes(ENTRY, member)
+    if log.plan.permits then
+      before, total = rank - 1, rank
+    end
+    if mark == ENTRY_MARK and before < total and total < 2 ^ 53 and expires < 2 ^ 53 then
+      return expires, before, total
+    end
+  end
+  log.unreadable = true
+  return 0, 0, 0
+end
+
+---@param log Counter
+local function clear(log)
+  call('UNLINK', KEYS[log.number])
+  log.page, log.size, log.first, log.expires, log.total, log.used = {}, 0, 1, 0, 0, 0
+end
+
+---@param log Counter
+---@param plan Plan
+---@param now number
+---@return boolean fits
+local function read(log, plan, now)
+  local key = KEYS[log.number]
+  local page = redis.pcall('ZRANGE', key, '0', PAGE_END)
+  local size = #page < PAGE and #page or call('ZCARD', key)
+  if plan.permits then
+    size = size / 2
+  end
+  log.page, log.size, log.first, log.expires, log.total, log.used = page, size, 1, 0, 0, 0
+  log.unreadable = page.err ~= nil or size % 1 ~= 0
+  if size > 0 and not log.unreadable then
+    local expires, base, total = entry(log, 1)
+    local first = 1
+    if size > 1 then
+      local last_expires, _, last_total = entry(log, size)
+      log.expires, total = last_expires, last_total
+    else
+      log.expires = expires
+    end
+    if log.expires <= now then
+      first, base = size + 1, total
+    end
+    while expires <= now and first < size do
+      first = first < PAGE and first + 1 or call('ZLEXCOUNT', key, '-', pack('>c2I7', '(e', now + 1)) + 1
+      expires, base = entry(log, first)
+      if log.unreadable then
+        break
+      end
+    end
+    log.first, log.total, log.used = first, total, total - base
+  end
+  if log.unreadable or log.used < 0 then
+    log.unreadable = true
+    clear(log)
+  end
+  return log.used <= plan.room
+end
+
+---The rank of the first entry whose running total reaches `total`.
+---@param log Counter
+---@param total number
+---@return number
+local function first_reaching(log, total)
+  if log.plan.permits then
+    return total
+  end
+  -- Each entry adds at least 1, so for a call of cost 1 there is nothing to search.
+  local low = log.first or 1
+  local high = math.min(log.size, low + total - (log.total - log.used) - 1)
+  while low < high do
+    local middle = math.floor((low + high) / 2)
+    local _, _, reached = entry(log, middle)
+    if reached < total then
+      low = middle + 1
+    else
+      high = middle
+    end
+  end
+  return low
+end
+
+---@param log Counter
+---@param expires number
+local function expire_at(log, expires)
+  log.expires = expires
+  call('PEXPIREAT', KEYS[log.number], deadline(expires))
+end
+
+---@param log Counter
+---@param amount number
+---@param expires number
+local function charge(log, amount, expires)
+  local key, first, size = KEYS[log.number], log.first or 1, log.size or 0
+  if first > 1 or size >= MAX_ENTRIES then
+    local stale = math.max(math.min(first - 1, TRIM), size + 1 - MAX_ENTRIES)
+    if stale >= first then
+      local _, _, dropped = entry(log, stale)
+      log.used = log.total - dropped
+    end
+    call('ZREMRANGEBYRANK', key, '0', stale - 1)
+    log.page, log.first, size = {}, math.max(first - stale, 1), size - stale
+  end
+  if expires < log.expires then
+    expires = log.expires
+  end
+  call('ZADD', key, '0', pack(ENTRY, ENTRY_MARK, expires, log.total, log.total + amount))
+  log.size, log.total, log.used = size + 1, log.total + amount, log.used + amount
+  expire_at(log, expires)
+end
+
+---@param log Counter
+---@param amount number
+local function refund(log, amount)
+  if log.used <= amount then
+    return clear(log)
+  end
+  local key, total = KEYS[log.number], log.total - amount
+  local rank = first_reaching(log, total)
+  local expires, before = entry(log, rank)
+  call('ZREMRANGEBYRANK', key, rank - 1, '-1')
+  call('ZADD', key, '0', pack(ENTRY, ENTRY_MARK, expires, before, total))
+  log.page, log.size, log.total, log.used = {}, rank, total, log.used - amount
+  expire_at(log, expires)
+end
+
+---@param member string a permit's entry
+---@return string
+local function by_name(member)
+  return 'n' .. sub(member, 9, 16) .. sub(member, 2, 8) .. sub(member, 17)
+end
+
+---@param log Counter
+---@param expires number
+local function take(log, expires)
+  local key, size = KEYS[log.number], log.size + 1
+  if log.first > 1 then
+    local stale = math.min(log.first - 1, TRIM)
+    local members = call('ZRANGE', key, '0', stale - 1)
+    for index = 1, stale do
+      members[stale + index] = by_name(members[index])
+    end
+    call('ZREM', key, unpack(members))
+    log.first, size = log.first - stale, size - stale
+  end
+  local member = pack('>BI7c14', ENTRY_MARK, expires, log.token)
+  call('ZADD', key, '0', member, '0', by_name(member))
+  log.page, log.size, log.total, log.used = {}, size, size, log.used + 1
+  expire_at(log, expires > log.expires and expires or log.expires)
+end
+
+---@param log Counter
+---@param now number
+---@return boolean held
+local function release(log, now)
+  local key, name = KEYS[log.number], 'n' .. sub(log.token or '', 1, 8)
+  local from, to = '[' .. name .. pack('>I7', now + 1), '(' .. name .. '\255'
+  local found = call('ZRANGE', key, from, to, 'BYLEX', 'LIMIT', '0', '1')[1]
+  if not found then
+    return false
+  end
+  if log.used <= 1 then
+    clear(log)
+  else
+    call('ZREM', key, found, 'e' .. sub(found, 10, 16) .. sub(found, 2, 9) .. sub(found, 17))
+    log.page, log.size, log.total, log.used = {}, log.size - 1, log.size - 1, log.used - 1
+    expire_at(log, (entry(log, log.size)))
+  end
+  return true
+end
+
+---@param log Counter
+---@param plan Plan
+---@param now number
+---@param effect integer
+---@param amount number
+---@return string summary
+local function write(log, plan, now, effect, amount)
+  local held = false
+  if effect == ADD and plan.permits then
+    take(log, now + plan.period)
+  elseif effect == ADD then
+    charge(log, amount, now + plan.period)
+  elseif log.used > 0 and plan.permits and (effect == REMOVE or effect == RENEW) then
+    held = release(log, now)
+    if held and effect == RENEW then
+      take(log, now + plan.period)
+    end
+  elseif log.used > 0 and effect == REMOVE then
+    refund(log, amount)
+  end
+  local admits_at = 0
+  if log.used > plan.room and plan.room >= 0 then
+    admits_at = entry(log, first_reaching(log, log.total - plan.room))
+  end
+  return pack(RECORD, log.used > 0 and log.expires or 0, admits_at, log.used, held and 1 or 0, 0)
+end
+
+local meter = { read = read, write = write }
+return { log = meter, permits = meter }

@@ -1,0 +1,73 @@
+//! Counters in Redis. Each worker has its own `RedisStore`, which batches calls by backlog.
+
+mod address;
+mod lane;
+mod script;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use deadpool_redis::{Manager, Pool};
+use redis::AsyncConnectionConfig;
+use tokio::sync::{Mutex, mpsc, oneshot};
+
+use super::{Check, Clock, Few, Outcome};
+pub use address::RedisAddress;
+use lane::{Job, Lane};
+
+/// With two scripts in flight, Redis runs one while the worker answers the other's calls and gathers the next.
+const LANES: usize = 2;
+const MAX_QUEUED_CALLS: usize = 16_384;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StoreError {
+    #[error("the store did not answer in time")]
+    Timeout,
+    #[error("the store is unavailable")]
+    Unavailable,
+    #[error("too many calls are waiting for the store")]
+    Overloaded,
+}
+
+pub struct RedisStore {
+    queue: mpsc::Sender<Job>,
+    /// The breaker: while it is set, calls fail at once and the lanes probe for recovery.
+    down: Arc<AtomicBool>,
+    timeout: Duration,
+}
+
+impl RedisStore {
+    /// Connects in the background, on the current runtime, until the store is dropped.
+    pub fn new(address: &RedisAddress, timeout: Duration, clock: Clock) -> Self {
+        // The lanes set their own deadlines.
+        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let manager = Manager::new_with_config(address.0.clone(), config).expect("the address is already parsed");
+        let pool = Pool::builder(manager).max_size(LANES).build().expect("a pool without timeouts always builds");
+        let (queue, jobs) = mpsc::channel(MAX_QUEUED_CALLS);
+        let jobs = Arc::new(Mutex::new(jobs));
+        let down = Arc::new(AtomicBool::new(false));
+        for _ in 0..LANES {
+            tokio::spawn(Lane::new(pool.clone(), jobs.clone(), down.clone(), timeout, clock.clone()).run());
+        }
+        Self { queue, down, timeout }
+    }
+
+    /// Waits for at most the store's timeout, or `patience` if that is shorter.
+    pub async fn run(&self, checks: &[Check], patience: Option<Duration>) -> Result<Outcome, StoreError> {
+        if self.down.load(Ordering::Relaxed) {
+            return Err(StoreError::Unavailable);
+        }
+        let (answer, answered) = oneshot::channel();
+        self.queue.try_send(Job { checks: Few::from_slice(checks), answer }).map_err(|_| StoreError::Overloaded)?;
+        let wait = patience.map_or(self.timeout, |patience| patience.min(self.timeout));
+        tokio::time::timeout(wait, answered)
+            .await
+            .map_err(|_| StoreError::Timeout)?
+            .map_err(|_| StoreError::Unavailable)
+    }
+}
