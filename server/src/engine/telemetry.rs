@@ -166,3 +166,17 @@ impl RuleMetrics {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use metrics_exporter_prometheus::PrometheusBuilder;
+
+    use super::*;
+
+    #[test]
+    fn three_milliseconds_are_observed_as_seconds() {
+        let recorder = PrometheusBuilder::new().build_recorder();
+        metrics::with_local_recorder(&recorder, Telemetry::new).decided(Duration::from_millis(3));
+        assert!(recorder.handle().render().contains("weirgate_decision_seconds_sum 0.003\n"));
+    }
+}

@@ -60,6 +60,13 @@ fn explain(error: &Error) -> String {
         Error::DuplicateMappingKey { key: Some(key), .. } => {
             format!("`{key}` is set twice; remove one, or start the next rule with `- `")
         }
+        Error::Unexpected { expected: "mapping start", .. } => {
+            "expected `name: value` pairs here, with a space after each colon, like {plan: pro}".to_owned()
+        }
+        Error::Unexpected { expected: "sequence start", .. } => {
+            "expected a list here; start each item with `- `".to_owned()
+        }
+        Error::Unexpected { expected: "string scalar", .. } => "expected a single value here".to_owned(),
         Error::UnknownAnchor { .. } => "unknown anchor; put a glob that starts with `*` in quotes".to_owned(),
         other => {
             let formatter = serde_saphyr::UserMessageFormatter;

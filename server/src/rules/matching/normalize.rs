@@ -19,7 +19,7 @@ pub fn address(value: &[u8]) -> Option<IpAddr> {
 pub fn path(value: &[u8]) -> Cow<'_, [u8]> {
     let value = &value[..memchr::memchr2(b'?', b'#', value).unwrap_or(value.len())];
     let decoded: Cow<[u8]> = percent_decode(value).into();
-    if !decoded.windows(2).any(|pair| matches!(pair, b"//" | b"/.")) {
+    if !decoded.starts_with(b".") && !decoded.windows(2).any(|pair| matches!(pair, b"//" | b"/.")) {
         return decoded;
     }
     let mut path = Vec::with_capacity(decoded.len());

@@ -115,13 +115,15 @@ impl Lane {
         }
     }
 
-    /// The write proves more than a PING would: a replica, or a Redis that is out of memory, refuses it.
+    /// The write stores nothing, but proves more than a PING would: a replica, or a Redis that is out of memory, refuses it.
     async fn connect(&self) -> anyhow::Result<Connection> {
         // A connection that failed this test must not be recycled: its address may now lead elsewhere.
         self.pool.retain(|_, _| false);
         let mut connection = self.pool.get().await.map_err(|error| anyhow::anyhow!("{error}"))?;
         load_script(&mut connection).await?;
-        redis::cmd("SET").arg("wg1:probe").arg("").arg("PX").arg(1).exec_async(&mut connection).await?;
+        let mut empty_write = redis::cmd("SET");
+        empty_write.arg("wg1:probe").arg("").arg("XX").arg("PXAT").arg(1);
+        empty_write.exec_async(&mut connection).await.context("a test write failed (it needs Redis 6.2 or later)")?;
         Ok(connection)
     }
 

@@ -1,0 +1,30 @@
+//! One suite of behaviour, run on both stores, on a clock that each test sets.
+
+/// Turns functions that take a `Store` into a test for each store.
+macro_rules! on_both_stores {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn memory() {
+                super::$test(crate::support::world::Store::Memory);
+            }
+
+            #[test]
+            fn redis() {
+                super::$test(crate::support::world::Store::Redis);
+            }
+        }
+    )*};
+}
+
+mod adjustments;
+mod buckets;
+mod concurrency;
+mod envoy_api;
+mod headers;
+mod properties;
+mod rule_options;
+mod windows_and_logs;
+
+/// The algorithms that limit a rate.
+const RATE_ALGORITHMS: [&str; 4] = ["token_bucket", "fixed_window", "sliding_window", "sliding_log"];

@@ -1,0 +1,87 @@
+//! `on_store_failure`, against a Redis that is absent, stalled or refusing writes.
+
+use rustix::process::Signal;
+use tonic::Code;
+
+use crate::support::{
+    http,
+    redis::Redis,
+    requests::{call, descriptor, request, secs, time},
+    server::Server,
+    wait_for, wait_until,
+    world::{per_key, rules},
+};
+
+#[test]
+fn each_rule_fails_by_its_own_policy_until_redis_comes() {
+    let yaml = rules(&[
+        "name: local, per: local, limit: 2/hour",
+        "name: open, per: open, limit: 1/hour, on_store_failure: allow, overrides: [{when: {open: banned}, limit: 0}]",
+        "name: shut, per: shut, limit: 1/hour, on_store_failure: deny",
+        "name: strict, per: strict, limit: 1/hour, on_store_failure: error",
+    ]);
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("socket");
+    let server = Server::start(&yaml, &["--redis", &format!("redis+unix://{}", socket.display())]);
+    let passes = |attributes| {
+        (0..3)
+            .map(|_| server.ask(attributes))
+            .inspect(|answer| assert!(answer.degraded))
+            .filter(|answer| answer.allowed)
+            .count()
+    };
+    assert_eq!(["open=a", "open=banned", "local=a shut=a", "local=a"].map(passes), [3, 0, 0, 2]);
+    assert_eq!(time(server.ask("shut=a").retry_after), secs(1));
+    assert_eq!(server.decide(call("strict=a", 1)).unwrap_err().code(), Code::Unavailable);
+    assert_eq!(server.metric(r#"weirgate_degraded_total{domain="default",policy="deny"}"#), 4.0);
+    assert_eq!(server.metric("weirgate_store_up"), 0.0);
+    assert_eq!(["/healthz", "/readyz"].map(|path| http::get(&server.http, path, b"").status), [200, 200]);
+    assert_eq!(
+        server.envoy(request([descriptor("open=a")])).unwrap().dynamic_metadata.unwrap().fields["degraded"],
+        true.into()
+    );
+
+    let redis = Redis::start();
+    std::os::unix::fs::symlink(redis.process.path("socket"), socket).unwrap();
+    wait_until("an answer from Redis", || !server.look("shut=a").degraded);
+    server.wait_for_metric("weirgate_store_up", 1);
+}
+
+#[test]
+fn a_stalled_redis_does_not_cost_a_caller_its_deadline() {
+    let redis = Redis::start();
+    let server = Server::on_redis(&per_key("limit: 5/hour"), &redis);
+    assert_eq!(server.ask("key=a").remaining, 4);
+    redis.process.signal(Signal::STOP);
+    let mut request = tonic::Request::new(call("key=a", 1));
+    request.set_timeout(secs(4));
+    assert!(server.decide(request).unwrap().degraded);
+    redis.process.signal(Signal::CONT);
+    wait_until("the stalled call to be charged, once", || server.look("key=a").remaining == 3);
+}
+
+#[test]
+fn repeated_timeouts_open_the_breaker_until_redis_is_back() {
+    let redis = Redis::start();
+    let server = Server::start(&per_key("limit: 1000/hour"), &["--redis", &redis.url(), "--workers", "1"]);
+    server.wait_for_metric("weirgate_store_up", 1);
+    redis.process.signal(Signal::STOP);
+    server.wait_for_metric("weirgate_store_up", 0);
+    assert!((0..50).all(|_| server.ask("key=a").degraded));
+    redis.process.signal(Signal::CONT);
+    let back = wait_for("Redis to be used again", || Some(server.look("key=a")).filter(|answer| !answer.degraded));
+    assert_eq!(back.remaining, 1000, "calls answered meanwhile are not sent afterwards");
+}
+
+#[test]
+fn a_redis_that_refuses_writes_counts_as_down() {
+    let redis = Redis::start();
+    let server = Server::on_redis(&per_key("limit: 1000/hour"), &redis);
+    assert!(!server.ask("key=a").degraded);
+    redis.run::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
+    assert!(server.ask("key=a").degraded);
+    server.wait_for_log("OOM");
+    server.wait_for_metric("weirgate_store_up", 0);
+    redis.run::<()>(&["CONFIG", "SET", "maxmemory", "0"]);
+    wait_until("Redis to be used again", || !server.ask("key=a").degraded);
+}

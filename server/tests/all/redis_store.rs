@@ -1,0 +1,190 @@
+//! What is particular to Redis: exactness across instances, what is stored, and whose clock counts.
+
+use std::{sync::Arc, time::SystemTime};
+
+use tokio::task::JoinSet;
+use weirgate::{
+    api::native,
+    engine::{Engine, Shared},
+    rules::{Call, Intent},
+    store::{Check, Clock, RedisStore},
+};
+
+use crate::support::{
+    PATIENCE, compile,
+    redis::Redis,
+    requests::{call, descriptor, ms, request, secs},
+    server::Server,
+    wait_until,
+    world::{Store, World, per_key, rules, runtime},
+};
+
+#[test]
+fn three_instances_admit_exactly_the_burst() {
+    let redis = Redis::start();
+    let yaml = per_key("limit: 1/year, burst: 1000, algorithm: token_bucket");
+    let servers = [(); 3].map(|()| Server::on_redis(&yaml, &redis));
+    let passed_through = |server: &Server| {
+        let callers = (0..128).map(|_| server.client()).map(|mut client| async move {
+            let mut passed = 0;
+            for _ in 0..10 {
+                let decision = client.should_rate_limit(call("key=hot", 1)).await.unwrap().into_inner();
+                assert!(!decision.degraded);
+                passed += usize::from(decision.allowed);
+            }
+            passed
+        });
+        server.runtime.block_on(async { callers.collect::<JoinSet<_>>().join_all().await }).iter().sum::<usize>()
+    };
+    let passed = std::thread::scope(|scope| {
+        servers.each_ref().map(|server| scope.spawn(|| passed_through(server))).map(|load| load.join().unwrap())
+    });
+    assert_eq!(passed.iter().sum::<usize>(), 1000, "{passed:?}");
+}
+
+/// Spends on `count` keys at once, through an engine on Redis's own clock.
+fn spend_on_many_keys(redis: &Redis, yaml: &str, count: usize) {
+    runtime().block_on(async {
+        let store = RedisStore::new(&redis.url().parse().unwrap(), PATIENCE, Clock::Store);
+        let engine = Arc::new(Engine::new(Shared::new(compile(yaml).unwrap(), 1, Clock::Store), Some(store)));
+        let callers = (0..1000).map(|caller| (caller, engine.clone())).map(|(caller, engine)| async move {
+            for key in (caller..count).step_by(1000) {
+                let decision = native::should_rate_limit(&engine, &call(&format!("key={key}"), 1), None).await.unwrap();
+                assert!(decision.allowed && !decision.degraded);
+            }
+        });
+        callers.collect::<JoinSet<_>>().join_all().await;
+    });
+}
+
+#[test]
+fn waiting_calls_share_a_script_and_every_key_expires() {
+    let redis = Redis::start();
+    spend_on_many_keys(&redis, &per_key("limit: 1/second"), 100_000);
+    assert!((100_000 / 256..10_000).contains(&redis.calls_of("evalsha")));
+    for options in ["leaky_bucket", "fixed_window", "sliding_window", "sliding_log"] {
+        spend_on_many_keys(
+            &redis,
+            &rules(&[&format!("name: {options}, per: key, limit: 1/s, algorithm: {options}")]),
+            100,
+        );
+    }
+    spend_on_many_keys(&redis, &per_key("limit: 1, algorithm: concurrency, ttl: 1s"), 100);
+    wait_until("Redis to be empty", || redis.run::<u64>(&["DBSIZE"]) == 0);
+}
+
+#[test]
+fn time_comes_from_redis_not_from_the_instance() {
+    let (redis, runtime) = (Redis::start(), runtime());
+    let _entered = runtime.enter();
+    let micros_now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros() as u64;
+    let passes_with_skew = |skew: i64, calls: usize| {
+        let skewed = Clock::Manual(Arc::new(micros_now().saturating_add_signed(skew * 1_000_000).into()));
+        let shared = Shared::new(compile(per_key("limit: 5/hour")).unwrap(), 1, skewed);
+        let engine = Engine::new(shared, Some(RedisStore::new(&redis.url().parse().unwrap(), PATIENCE, Clock::Store)));
+        (0..calls)
+            .filter(|_| runtime.block_on(native::should_rate_limit(&engine, &call("key=a", 1), None)).unwrap().allowed)
+            .count()
+    };
+    assert_eq!(
+        [(0, 5), (-7200, 1), (7200, 1), (0, 5)].map(|(skew, calls)| passes_with_skew(skew, calls)),
+        [5, 0, 0, 0]
+    );
+
+    // Redis gives seconds and microseconds apart, and the microseconds have no leading zeros.
+    let rules = compile(per_key("limit: 1/s")).unwrap();
+    let charge =
+        rules.domain("").unwrap().select(&Call::new([("key", &b"a"[..])], Intent::Spend(0))).unwrap().charges.remove(0);
+    let look = [Check { key: charge.key, step: charge.quota.step(&charge.demand, || 0) }];
+    let store = RedisStore::new(&redis.url().parse().unwrap(), PATIENCE, Clock::Store);
+    wait_until("the start of a second", || {
+        let (before, now, after) = (micros_now(), runtime.block_on(store.run(&look, None)).unwrap().now, micros_now());
+        assert!((before..=after).contains(&now));
+        now % 1_000_000 < 100_000
+    });
+}
+
+const EVERY_SHAPE: [&str; 4] = [
+    "name: bucket, per: key, limit: 3/min",
+    "name: window, per: key, limit: 3/min, algorithm: sliding_window",
+    "name: log, per: key, limit: 3/min, algorithm: sliding_log",
+    "name: permits, per: key, limit: 3, algorithm: concurrency",
+];
+
+/// Counters that users have stored must open in every later release, so these bytes may not change.
+#[test]
+fn format_1_is_what_is_stored() {
+    let world = World::new(Store::Redis, &rules(&EVERY_SHAPE));
+    world.ask("key=alice permit=job");
+    let redis = world.redis.as_ref().unwrap();
+    let hex = |bytes: Vec<u8>| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+    let content = |key: &str| match &*redis.run::<String>(&["TYPE", key]) {
+        "string" => hex(redis.run(&["GET", key])),
+        _ => {
+            let members: Vec<Vec<u8>> = redis.run(&["ZRANGE", key, "0", "-1"]);
+            // A permit's last six bytes are random.
+            let length = if members.len() == 2 { 16 } else { 22 };
+            members.into_iter().map(|member| hex(member[..length].into())).collect::<Vec<_>>().join(" ")
+        }
+    };
+    let stored: Vec<_> = redis.keys().iter().map(|key| format!("{key} {}", content(key))).collect();
+    assert_eq!(
+        stored,
+        [
+            "wg1:{15}D-H9D7TxL9Ky2BmeN4vnqw 0e9326e42ace000e9326e0974700000000000000010000000000000000000000000000",
+            "wg1:{20}FF-6cHB_YABiXGJ03fBvHQ 650e9326e09747000000000000000000000000000001",
+            "wg1:{61}vQezb-JYQwYZNk-Kk9uW1A 650e9326e09747004e92536537b0d8a4 6e4e92536537b0d8a40e9326e0974700",
+            "wg1:{62}_h3o268768wcIdZ9QewnLA 0e9326de34ed000e9326dd03c000000000000000010000000000000000000001312d00",
+        ]
+    );
+}
+
+#[test]
+fn unreadable_state_is_counted_and_treated_as_new() {
+    let world = World::new(Store::Redis, &rules(&EVERY_SHAPE));
+    let redis = world.redis.as_ref().unwrap();
+    world.ask("key=a");
+    let keys = redis.keys();
+    assert_eq!(world.passes("key=bystander", 2), 2);
+    let (record, entry) = ("x".repeat(35), "e".repeat(22));
+    let damage: [&[&str]; 5] =
+        [&["SET", ""], &["SET", &record], &["LPUSH", "x"], &["ZADD", "0", "x", "0", "y"], &["ZADD", "0", &entry]];
+    for command in damage {
+        for key in &keys {
+            redis.run::<()>(&["DEL", key]);
+            redis.run::<()>(&[&[command[0], key], &command[1..]].concat());
+        }
+        assert_eq!(world.passes("key=a", 5), 3, "{command:?}");
+    }
+    assert_eq!(world.passes("key=bystander", 2), 1);
+    assert_eq!(world.metric("weirgate_store_unreadable_total"), 14);
+    assert!(redis.snapshot().iter().all(|(.., expiry)| *expiry > 0));
+}
+
+#[test]
+fn a_flushed_script_is_loaded_again() {
+    let world = World::new(Store::Redis, &per_key("limit: 2/min"));
+    world.ask("key=a");
+    world.redis.as_ref().unwrap().run::<()>(&["SCRIPT", "FLUSH"]);
+    world.advance(ms(1));
+    assert_eq!(world.passes("key=a", 3), 1);
+    assert!(world.retry_after("key=a") < secs(30));
+}
+
+#[test]
+fn neither_values_nor_passwords_appear_in_the_clear() {
+    let redis = Redis::start();
+    redis.run::<()>(&["ACL", "SETUSER", "gate", "on", ">hunter2", "~wg1:*", "+@all"]);
+    let url = format!("redis+unix://{}?user=gate&pass=hunter2", redis.process.path("socket").display());
+    let server =
+        Server::start(&rules(&EVERY_SHAPE), &["--redis", &url, "--store-timeout", "60s", "--log-level", "debug"]);
+    for _ in 0..4 {
+        assert!(!server.ask("key=secret permit=secret").degraded);
+    }
+    server.envoy(request([descriptor("key=secret")])).unwrap();
+    let seen = [server.wait_for_log("denied"), server.process.read("stdout"), server.metrics()].concat();
+    let stored =
+        redis.snapshot().into_iter().flat_map(|(key, value, _)| [key.into_bytes(), value].concat()).collect::<Vec<_>>();
+    let seen = seen + &String::from_utf8_lossy(&stored);
+    assert!(!stored.is_empty() && !seen.contains("secret") && !seen.contains("hunter2"), "{seen}");
+}

@@ -1,0 +1,62 @@
+//! Real parts for tests to start, and short ways to talk to them.
+
+pub mod http;
+pub mod process;
+pub mod redis;
+pub mod requests;
+pub mod server;
+pub mod world;
+
+use std::{
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+use proptest::{
+    strategy::Strategy,
+    test_runner::{Config, RngSeed, TestCaseResult, TestRunner},
+};
+use weirgate::rules::{RuleSet, RulesError, Source};
+
+/// Far longer than anything takes: it only turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+pub fn compile(yaml: impl Into<Vec<u8>>) -> Result<RuleSet, RulesError> {
+    RuleSet::compile(&[Source { name: "rules.yaml".into(), bytes: yaml.into() }])
+}
+
+/// The value of one series in Prometheus's text format.
+#[track_caller]
+pub fn series(text: &str, name: &str) -> f64 {
+    let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+    value.unwrap_or_else(|| panic!("no series {name} in:\n{text}")).parse().unwrap()
+}
+
+/// Seeded, so every run tries the same cases. `PROPERTY_SEED` picks others.
+pub fn for_all<S: Strategy>(cases: u32, strategy: S, property: impl Fn(S::Value) -> TestCaseResult) {
+    let seed = std::env::var("PROPERTY_SEED").map_or(1, |seed| seed.parse().unwrap());
+    let config = Config { cases, rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..Config::default() };
+    TestRunner::new(config).run(&strategy, property).unwrap_or_else(|failure| panic!("{failure}"));
+}
