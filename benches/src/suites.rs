@@ -68,11 +68,12 @@ impl Suite {
     }
 
     pub fn algorithms(&self) -> anyhow::Result<()> {
-        let side = |algorithm| {
-            let rule = format!("name: r, per: key, {}", limit_fields(algorithm, 1000, "1h"));
-            Side::weirgate(algorithm, [rule].into_iter(), "--api native")
-        };
-        STORES.iter().try_for_each(|&(store, on_redis)| self.compare(store, on_redis, &ALGORITHMS.map(side)))
+        let side =
+            |name, fields| Side::weirgate(name, [format!("name: r, per: key, {fields}")].into_iter(), "--api native");
+        let mut sides = Vec::from(ALGORITHMS.map(|algorithm| side(algorithm, limit_fields(algorithm, 1000, "1h"))));
+        sides
+            .push(side("fixed_window, calendar", limit_fields("fixed_window", 1000, "month, timezone: Europe/Berlin")));
+        STORES.iter().try_for_each(|&(store, on_redis)| self.compare(store, on_redis, &sides))
     }
 
     pub fn sizes(&self) -> anyhow::Result<()> {

@@ -5,7 +5,6 @@ use std::cmp::Reverse;
 use crate::{
     limit::{Algorithm, Key, Micros, Rate, Verdict, Wait},
     rules::{Charge, PartSet, Rule},
-    store::Few,
 };
 
 /// What one counter said.
@@ -37,7 +36,7 @@ impl Ruling<'_> {
 
 #[derive(Default)]
 pub struct Decision<'a> {
-    pub rulings: Few<Ruling<'a>>,
+    pub rulings: Vec<Ruling<'a>>,
     /// `None` if the call is allowed. It covers every rule, including those that the denied call has just filled.
     pub retry_after: Option<Wait>,
     /// The store did not answer, so the rules' failure policies did.
@@ -51,6 +50,7 @@ impl<'a> Decision<'a> {
     where
         'a: 'b,
     {
+        self.rulings.reserve_exact(verdicts.size_hint().0);
         for (Charge { rule, quota, key, parts, .. }, mut verdict) in verdicts {
             if let (false, Wait::For(wait)) = (verdict.fits, &mut verdict.retry_after) {
                 *wait += fastrand::u64(0..=rule.jitter.of(*wait));

@@ -14,9 +14,9 @@ use std::{
 use arc_swap::ArcSwap;
 
 use crate::{
-    limit::Verdict,
+    limit::{self, Verdict},
     rules::{Call, Charge, RuleSet, TooManyMatches, permit_digest},
-    store::{Check, Clock, Few, MemoryStore, Outcome, RedisStore, StoreError},
+    store::{Check, Clock, MemoryStore, Outcome, RedisStore, StoreError},
 };
 pub use decision::{Decision, Ruling};
 pub use policy::Policy;
@@ -45,7 +45,7 @@ pub struct Shared {
 impl Shared {
     pub fn new(rules: RuleSet, max_keys: usize, clock: Clock) -> Arc<Self> {
         Arc::new(Self {
-            policy: ArcSwap::from_pointee(Policy::new(rules)),
+            policy: ArcSwap::from_pointee(Policy::new(rules, None)),
             memory: MemoryStore::new(max_keys, clock.clone()),
             clock,
             telemetry: Telemetry::new(),
@@ -53,7 +53,12 @@ impl Shared {
     }
 
     pub fn set_rules(&self, rules: RuleSet) {
-        self.policy.store(Arc::new(Policy::new(rules)));
+        self.policy.store(Arc::new(Policy::new(rules, Some(&self.policy()))));
+    }
+
+    /// The rules in force. A decision borrows from them, so a reload never changes them under it.
+    pub fn policy(&self) -> Arc<Policy> {
+        self.policy.load_full()
     }
 }
 
@@ -68,9 +73,8 @@ impl Engine {
         Self { shared, redis }
     }
 
-    /// The rules in force. A decision borrows from them, so a reload never changes them under it.
     pub fn policy(&self) -> Arc<Policy> {
-        self.shared.policy.load_full()
+        self.shared.policy()
     }
 
     /// `patience` is how long the caller can wait for the store.
@@ -87,7 +91,7 @@ impl Engine {
             telemetry.unknown_domain(domain);
             return Err(DecideError::UnknownDomain);
         };
-        let metrics = &policy.metrics[domain.id];
+        let tallies = &policy.tallies[domain.id];
         let mut selection = domain.select(call)?;
         let charges = &mut selection.charges[..];
         let mut decision = Decision { new_permit: name_permits(charges), ..Decision::default() };
@@ -100,12 +104,12 @@ impl Engine {
             match outcome {
                 Ok(outcome) => decision.rule(verdicts(charges, &checks, &outcome)),
                 Err(error) => {
-                    metrics.degraded(charges);
+                    tallies.degraded(charges);
                     fallback::decide(&mut decision, charges, &mut checks, memory, error)?;
                 }
             }
         }
-        metrics.record(&selection, &decision, call.asks());
+        tallies.record(domain, &selection, &decision, call.asks());
         telemetry.decided(started.elapsed());
         Ok(decision)
     }
@@ -113,7 +117,7 @@ impl Engine {
     /// Counts a rate that a caller sent, but that could not be used.
     pub fn ignored_rate(&self, policy: &Policy, domain: &str) {
         if let Some(domain) = policy.rules.domain(domain) {
-            policy.metrics[domain.id].ignored_rates.increment(1);
+            policy.tallies[domain.id].domain.ignored_rates.add(true);
         }
     }
 }
@@ -128,7 +132,7 @@ fn name_permits(charges: &mut [Charge]) -> Option<String> {
     name
 }
 
-fn checks(charges: &[Charge], clock: &Clock) -> Few<Check> {
+fn checks(charges: &[Charge], clock: &Clock) -> Vec<Check> {
     let today = LazyCell::new(|| clock.now());
     charges.iter().map(|charge| Check { key: charge.key, step: charge.quota.step(&charge.demand, || *today) }).collect()
 }
@@ -138,7 +142,7 @@ fn verdicts<'a, 'b>(
     checks: &'b [Check],
     outcome: &'b Outcome,
 ) -> impl Iterator<Item = (&'b Charge<'a>, Verdict)> {
-    let passed = checks.iter().zip(&outcome.readings).all(|(check, reading)| reading.fits || check.step.shadow);
+    let passed = limit::passes(checks.iter().map(|check| &check.step), &outcome.readings);
     charges.iter().zip(checks).zip(&outcome.readings).map(move |((charge, check), reading)| {
         (charge, Verdict::new(&charge.quota, &charge.demand, &check.step, reading, passed, outcome.now))
     })

@@ -17,7 +17,7 @@ pub use bucket::{Bucket, Drain, Level};
 pub use log::LogSummary;
 pub use period::{Period, Unit};
 pub use quota::{Algorithm, Quota, Rate, Share};
-pub use state::{Reading, State, Usage, run};
+pub use state::{Reading, State, Usage, passes, run};
 pub use step::{Demand, Effect, Gate, Meter, Step};
 pub use verdict::{Verdict, Wait};
 pub use window::Window;

@@ -39,18 +39,25 @@ impl Usage {
 }
 
 /// Runs one call's steps, each on its own state: all gates first, then all effects.
-pub fn run<'a, Readings: FromIterator<Reading> + AsMut<[Reading]>>(
-    steps: impl Iterator<Item = &'a Step> + Clone,
-    states: &mut [State],
-    now: Micros,
-) -> Readings {
-    let mut readings: Readings = steps.clone().zip(&*states).map(|(step, state)| state.read(step, now)).collect();
-    let passed = steps.clone().zip(readings.as_mut()).all(|(step, reading)| reading.fits || step.shadow);
-    for ((step, state), reading) in steps.zip(states).zip(readings.as_mut()) {
-        let effect = if passed && reading.fits { step.on_pass } else { step.on_deny };
-        reading.usage = state.apply(reading.usage, step, effect, now);
+pub fn run<'a>(steps: impl Iterator<Item = &'a Step> + Clone, states: &mut [State], now: Micros) -> Vec<Reading> {
+    let mut readings: Vec<_> = steps.clone().zip(&*states).map(|(step, state)| state.read(step, now)).collect();
+    let passed = passes(steps.clone(), &readings);
+    for ((step, state), reading) in steps.zip(states).zip(&mut readings) {
+        reading.usage = state.apply(reading.usage, step, reading.effect(step, passed), now);
     }
     readings
+}
+
+/// Whether a call with these readings passes as a whole.
+pub fn passes<'a>(steps: impl Iterator<Item = &'a Step>, readings: &[Reading]) -> bool {
+    steps.zip(readings).all(|(step, reading)| reading.fits || step.shadow)
+}
+
+impl Reading {
+    /// A shadow step that does not fit is treated as denied, though its call passes.
+    pub(super) fn effect(&self, step: &Step, call_passed: bool) -> Effect {
+        if call_passed && self.fits { step.on_pass } else { step.on_deny }
+    }
 }
 
 impl State {

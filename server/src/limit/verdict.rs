@@ -30,8 +30,7 @@ impl Verdict {
     /// `passed` is whether the call as a whole did.
     pub fn new(quota: &Quota, demand: &Demand, step: &Step, reading: &Reading, passed: bool, now: Micros) -> Self {
         let level = reading.usage.level(step.meter, now);
-        let effect = if passed && reading.fits { step.on_pass } else { step.on_deny };
-        let charged = if let Effect::Add(amount) = effect { amount } else { 0 };
+        let charged = if let Effect::Add(amount) = reading.effect(step, passed) { amount } else { 0 };
         let time_of = |room: Level| match (reading.usage, step.meter) {
             (Usage::Bucket(bucket), _) => bucket.time_of(room, quota.drain),
             _ if level <= room => 0,

@@ -1,7 +1,5 @@
 //! A call, free of any wire format.
 
-use smallvec::SmallVec;
-
 use crate::limit::{Micros, Rate};
 
 pub const MAX_PARTS: usize = 256;
@@ -11,12 +9,12 @@ pub const PERMIT: &str = "permit";
 
 pub struct Call<'a> {
     /// One for each of Envoy's descriptors; a native call has one. At most [`MAX_PARTS`].
-    pub parts: SmallVec<[Part<'a>; 3]>,
+    pub parts: Vec<Part<'a>>,
     pub max_delay: Micros,
 }
 
 pub struct Part<'a> {
-    pub attributes: SmallVec<[(&'a str, &'a [u8]); 3]>,
+    pub attributes: Vec<(&'a str, &'a [u8])>,
     pub intent: Intent,
     /// Replaces the rules' own rate.
     pub rate: Option<Rate>,
@@ -39,7 +37,7 @@ impl<'a> Call<'a> {
     /// A call of one part.
     pub fn new(attributes: impl IntoIterator<Item = (&'a str, &'a [u8])>, intent: Intent) -> Self {
         let part = Part { attributes: attributes.into_iter().collect(), intent, rate: None };
-        Self { parts: smallvec::smallvec![part], max_delay: 0 }
+        Self { parts: vec![part], max_delay: 0 }
     }
 
     /// Whether the caller is asking for a decision, as opposed to reporting.

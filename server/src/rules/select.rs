@@ -33,7 +33,7 @@ pub struct Charge<'a> {
 #[derive(Default)]
 pub struct Selection<'a> {
     /// Their keys are distinct.
-    pub charges: SmallVec<[Charge<'a>; 3]>,
+    pub charges: Vec<Charge<'a>>,
     /// The rules that apply without a limit.
     pub unlimited: Vec<&'a Rule>,
     /// Parts whose own rate was too large for a rule's algorithm, so that the rule's stood.
@@ -43,7 +43,7 @@ pub struct Selection<'a> {
 impl Domain {
     pub fn select(&self, call: &Call) -> Result<Selection<'_>, TooManyMatches> {
         let observed = Observed::new(&self.vocabulary, call);
-        let mut selection = Selection::default();
+        let mut selection = Selection { charges: Vec::with_capacity(call.parts.len()), ..Selection::default() };
         let mut matches = 0;
         for (index, part) in call.parts.iter().enumerate() {
             let view = observed.view(index);

@@ -7,7 +7,7 @@ use std::{pin::pin, sync::Arc};
 use tokio::{net::TcpStream, sync::Semaphore, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{STALL_TIMEOUT, standard::StandardServices, unary};
+use super::{STALL_TIMEOUT, socket::Gathering, standard::StandardServices, unary};
 use crate::{api::Method, engine::Engine};
 
 const MAX_STREAMS: u32 = 1024;
@@ -32,7 +32,7 @@ pub async fn serve_connection(socket: TcpStream, services: Arc<Services>) -> any
         .initial_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
         .max_header_list_size(MAX_HEADER_BYTES)
-        .handshake(socket);
+        .handshake(Gathering(socket));
     let Some(connection) = services.draining.run_until_cancelled(timeout(STALL_TIMEOUT, handshake)).await else {
         return Ok(());
     };

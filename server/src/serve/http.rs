@@ -9,19 +9,19 @@ use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{STALL_TIMEOUT, accept};
-use crate::api;
+use crate::{api, engine::Shared};
 
 const MAX_CONNECTIONS: usize = 1024;
 const MAX_HEAD_BYTES: usize = 16 << 10;
 
 /// Each connection carries one request: probes and scrapes are seconds apart, and its whole life is then bounded.
-pub async fn serve(listener: TcpListener, metrics: PrometheusHandle, draining: CancellationToken) {
+pub async fn serve(listener: TcpListener, shared: Arc<Shared>, metrics: PrometheusHandle, draining: CancellationToken) {
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(place) = places.clone().acquire_owned().await {
         let socket = TokioIo::new(accept(&listener).await);
-        let (metrics, draining) = (metrics.clone(), draining.clone());
+        let (shared, metrics, draining) = (shared.clone(), metrics.clone(), draining.clone());
         let service = service_fn(move |request| {
-            let answer = api::http::answer(request, metrics.clone(), !draining.is_cancelled());
+            let answer = api::http::answer(request, metrics.clone(), shared.policy(), !draining.is_cancelled());
             async { Ok::<_, Infallible>(answer.await) }
         });
         let mut builder = http1::Builder::new();

@@ -6,6 +6,7 @@
 mod grpc;
 mod http;
 mod reload;
+mod socket;
 mod standard;
 mod unary;
 mod worker;
@@ -14,6 +15,7 @@ use std::{net::SocketAddr, num::NonZero, path::PathBuf, sync::Arc, time::Duratio
 
 use anyhow::Context;
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
     signal::unix::{SignalKind, signal},
@@ -51,6 +53,7 @@ pub struct Settings {
 pub async fn run(settings: Settings, listening: impl FnOnce(SocketAddr, SocketAddr)) -> anyhow::Result<()> {
     let Settings { rules, watch, redis, store_timeout, max_keys, workers, grpc_addr, http_addr } = settings;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    raise_open_file_limit();
     let metrics = install_metrics()?;
     let shared = Shared::new(rules, max_keys.get(), Clock::Store);
     let draining = CancellationToken::new();
@@ -61,7 +64,7 @@ pub async fn run(settings: Settings, listening: impl FnOnce(SocketAddr, SocketAd
     let grpc = listen(grpc_addr).with_context(|| format!("cannot listen on {grpc_addr}; set another --grpc-addr"))?;
     let http = listen(http_addr).with_context(|| format!("cannot listen on {http_addr}; set another --http-addr"))?;
     listening(grpc.local_addr()?, http.local_addr()?);
-    tokio::spawn(http::serve(http, metrics.clone(), draining.clone()));
+    tokio::spawn(http::serve(http, shared.clone(), metrics.clone(), draining.clone()));
     tokio::spawn(upkeep(shared.clone(), metrics));
     if let Some((path, sources)) = watch {
         reload::spawn(path, sources, shared)?;
@@ -82,6 +85,14 @@ pub async fn run(settings: Settings, listening: impl FnOnce(SocketAddr, SocketAd
         tracing::warn!("closing connections that are still open");
     }
     Ok(())
+}
+
+/// The usual soft limit of 1,024 is far below the cap on connections.
+fn raise_open_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
+        tracing::debug!(%error, "cannot raise the limit on open files");
+    }
 }
 
 fn install_metrics() -> anyhow::Result<PrometheusHandle> {

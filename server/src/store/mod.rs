@@ -4,15 +4,10 @@ mod clock;
 mod memory;
 mod redis;
 
-use smallvec::SmallVec;
-
 pub use self::redis::{RedisAddress, RedisStore, StoreError};
 use crate::limit::{Key, Micros, Reading, Step};
 pub use clock::Clock;
 pub use memory::MemoryStore;
-
-/// Most calls meet only a few rules, and then need no allocation.
-pub type Few<T> = SmallVec<[T; 3]>;
 
 /// The keys of one call's checks are distinct.
 #[derive(Clone, Copy, Debug)]
@@ -25,5 +20,5 @@ pub struct Check {
 pub struct Outcome {
     pub now: Micros,
     /// One for each check, in order.
-    pub readings: Few<Reading>,
+    pub readings: Vec<Reading>,
 }

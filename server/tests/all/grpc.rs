@@ -1,7 +1,14 @@
 //! The listeners of a real server: its APIs, bad input, the standard services and metrics.
 
+use std::io::Read;
+
 use bytes::Bytes;
+use h2::{
+    SendStream,
+    client::{ResponseFuture, SendRequest},
+};
 use rustix::process::Signal;
+use tokio::net::TcpStream;
 use tonic::Code;
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 use tonic_reflection::pb::v1::{
@@ -15,7 +22,7 @@ use weirgate_proto::{
 };
 
 use crate::support::{
-    http,
+    PATIENCE, http,
     redis::Redis,
     requests::{call, descriptor, is_ok, permit, remaining, request},
     server::Server,
@@ -90,27 +97,76 @@ fn bad_input_gets_a_clear_error_and_changes_nothing() {
     assert_eq!(server.ask(&format!("key={}", "x".repeat(1_000_000))).remaining, 8);
 }
 
-/// Sends these chunks as one request's body, and returns its `grpc-status`.
+async fn connect(server: &Server) -> SendRequest<Bytes> {
+    let (client, connection) = h2::client::handshake(TcpStream::connect(&server.grpc).await.unwrap()).await.unwrap();
+    tokio::spawn(connection);
+    client
+}
+
+/// Starts a request with these chunks of its body.
+fn send(client: &mut SendRequest<Bytes>, path: &str, chunks: &[&[u8]]) -> (ResponseFuture, SendStream<Bytes>) {
+    let head = ::http::Request::post(format!("http://test{path}")).header("content-type", "application/grpc");
+    let (response, mut body) = client.send_request(head.body(()).unwrap(), false).unwrap();
+    chunks.iter().for_each(|chunk| body.send_data(Bytes::copy_from_slice(chunk), false).unwrap());
+    (response, body)
+}
+
+async fn status(response: ResponseFuture) -> Code {
+    let (head, mut body) = response.await.unwrap().into_parts();
+    if let Some(code) = head.headers.get("grpc-status") {
+        return Code::from_bytes(code.as_bytes());
+    }
+    while body.data().await.is_some() {}
+    Code::from_bytes(body.trailers().await.unwrap().unwrap()["grpc-status"].as_bytes())
+}
+
 fn raw_status(server: &Server, path: &str, chunks: &[&[u8]]) -> Code {
     server.runtime.block_on(async {
-        let (mut client, connection) =
-            h2::client::handshake(tokio::net::TcpStream::connect(&server.grpc).await.unwrap()).await.unwrap();
-        tokio::spawn(connection);
-        let head = ::http::Request::post(format!("http://test{path}")).header("content-type", "application/grpc");
-        let (response, mut body) = client.send_request(head.body(()).unwrap(), false).unwrap();
-        for chunk in chunks {
-            body.send_data(Bytes::copy_from_slice(chunk), false).unwrap();
-        }
+        let (response, mut body) = send(&mut connect(server).await, path, chunks);
         body.send_data(Bytes::new(), true).unwrap();
-        let (head, mut body) = response.await.unwrap().into_parts();
-        let trailers = if head.headers.contains_key("grpc-status") {
-            head.headers
-        } else {
-            while body.data().await.is_some() {}
-            body.trailers().await.unwrap().unwrap()
-        };
-        Code::from_bytes(trailers["grpc-status"].as_bytes())
+        status(response).await
     })
+}
+
+#[test]
+fn stalled_uploads_are_capped_and_time_out_while_other_calls_pass() {
+    let server = Server::start(&per_key("limit: 9/hour"), &[]);
+    let mut silent = std::net::TcpStream::connect(&server.grpc).unwrap();
+    let stalled = server.runtime.block_on(async {
+        let mut client = connect(&server).await;
+        let mut stall = || send(&mut client, v1::SHOULD_RATE_LIMIT, &[b"\0\0\x10\0\0 the start of 1 MiB"]);
+        let stalled: Vec<_> = (0..128).map(|_| stall()).collect();
+        let (one_too_many, _body) = stall();
+        assert_eq!(status(one_too_many).await, Code::ResourceExhausted);
+        stalled
+    });
+    assert!(server.ask("key=a").allowed);
+    for (response, _body) in stalled {
+        assert_eq!(server.runtime.block_on(status(response)), Code::DeadlineExceeded);
+    }
+    assert!(server.ask(&format!("key={}", "x".repeat(500_000))).allowed);
+    silent.set_read_timeout(Some(PATIENCE)).unwrap();
+    silent.read_to_end(&mut Vec::new()).expect("the server closes a connection that never says anything");
+}
+
+#[test]
+fn a_connection_survives_the_resets_that_pile_up_during_a_stall() {
+    let server = Server::start(&per_key("limit: 9/hour"), &[]);
+    server.runtime.block_on(async {
+        let mut client = connect(&server).await;
+        let message = frame(&call("key=a", 0));
+        server.process.signal(Signal::STOP);
+        for _ in 0..500 {
+            let (_response, mut body) = send(&mut client, v1::SHOULD_RATE_LIMIT, &[&message]);
+            tokio::task::yield_now().await;
+            body.send_reset(h2::Reason::CANCEL);
+        }
+        tokio::task::yield_now().await;
+        server.process.signal(Signal::CONT);
+        let (response, mut body) = send(&mut client, v1::SHOULD_RATE_LIMIT, &[&message]);
+        body.send_data(Bytes::new(), true).unwrap();
+        assert_eq!(status(response).await, Code::Ok);
+    });
 }
 
 #[test]

@@ -34,7 +34,7 @@ fn each_rule_fails_by_its_own_policy_until_redis_comes() {
     assert_eq!(time(server.ask("shut=a").retry_after), secs(1));
     assert_eq!(server.decide(call("strict=a", 1)).unwrap_err().code(), Code::Unavailable);
     assert_eq!(server.metric(r#"weirgate_degraded_total{domain="default",policy="deny"}"#), 4.0);
-    assert_eq!(server.metric("weirgate_store_up"), 0.0);
+    server.wait_for_metric("weirgate_store_up", 0);
     assert_eq!(["/healthz", "/readyz"].map(|path| http::get(&server.http, path, b"").status), [200, 200]);
     assert_eq!(
         server.envoy(request([descriptor("open=a")])).unwrap().dynamic_metadata.unwrap().fields["degraded"],
@@ -79,9 +79,22 @@ fn a_redis_that_refuses_writes_counts_as_down() {
     let server = Server::on_redis(&per_key("limit: 1000/hour"), &redis);
     assert!(!server.ask("key=a").degraded);
     redis.run::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
-    assert!(server.ask("key=a").degraded);
+    wait_until("the breaker to open", || {
+        assert!(server.ask("key=a").degraded);
+        server.metric("weirgate_store_up") == 0.0
+    });
     server.wait_for_log("OOM");
-    server.wait_for_metric("weirgate_store_up", 0);
     redis.run::<()>(&["CONFIG", "SET", "maxmemory", "0"]);
     wait_until("Redis to be used again", || !server.ask("key=a").degraded);
+}
+
+#[test]
+fn one_working_connection_is_enough() {
+    let redis = Redis::start();
+    redis.run::<()>(&["CONFIG", "SET", "maxclients", "1"]);
+    let flags = ["--redis", &redis.url(), "--store-timeout", "60s", "--workers", "1"];
+    let server = Server::start(&per_key("limit: 1000/hour"), &flags);
+    server.wait_for_metric("weirgate_store_up", 1);
+    wait_until("the other lane to keep failing", || server.metric("weirgate_store_errors_total") >= 3.0);
+    assert!(!server.ask("key=a").degraded);
 }

@@ -2,7 +2,11 @@
 
 use std::{fs, os::unix::fs::symlink};
 
-use crate::support::{server::Server, wait_until, world::per_key};
+use crate::support::{
+    server::Server,
+    wait_until,
+    world::{Store, World, per_key, rules},
+};
 
 const REFUSED: &str = r#"weirgate_reloads_total{result="error"}"#;
 
@@ -42,4 +46,14 @@ fn a_kubernetes_config_map_loads_once_and_reloads_on_its_swap() {
     publish("..v2", "limit: 2/hour");
     wait_until("the new limit", || server.look("key=a").limit == 2);
     assert_eq!(server.metric(REFUSED), 0.0);
+}
+
+#[test]
+fn a_kept_rule_keeps_its_metrics_and_a_removed_one_loses_them() {
+    let world = World::new(Store::Memory, &rules(&["name: gone, limit: 9/s", "name: kept, limit: 9/s"]));
+    world.ask("key=a");
+    world.reload(&rules(&["name: kept, limit: 5/s", "name: added, limit: 9/s"]));
+    world.ask("key=a");
+    assert_eq!(["kept", "added"].map(|rule| world.decisions(rule, "allowed")), [2, 1]);
+    assert!(!world.shared.policy().render_metrics().contains("gone"));
 }

@@ -102,6 +102,10 @@ fn a_mistake_names_its_line_and_the_fix() {
         ("limit: 1/s; when: {}", "attributes to match"),
         ("limit: 1/s; overrides: {when: {a: b}, limit: 2/s}", "start each item with `- `"),
         ("limit: [1/s, 9/min]", "a single value"),
+        ("limit: 1/s; when:;   plan: “pro”", "curly quotes"),
+        ("limit: 1/s; when:;   plan: pro\u{a0}", "invisible character"),
+        ("limit: 1/s; per: \u{200b}key", "invisible character"),
+        ("limit: 1/s; overrides:;   - {when: {a: b}, limit: 1,000/s}", "write 1_000"),
         ("limit: 1/s; when:;   plan:", "a value is missing"),
         ("limit: 1/s; when:;   ip: 10.0.0.0/33", "not an address or a CIDR"),
         ("limit: 1/s; when:;   path: /a?b=c", "loses its query"),
@@ -123,6 +127,8 @@ fn a_file_that_is_wrong_as_a_whole_is_refused() {
     for empty in ["", "\n", "# nothing\n", "domain: api\n", "rules:\n", "---\n"] {
         assert_refused(empty, 1, "empty");
     }
+    assert_refused("domain:\u{a0}api\nrules: []", 1, "U+00A0");
+    assert_refused("rules:\n- name: a\n\u{a0}\u{a0}limit: 1/s", 3, "U+00A0");
     assert_refused("rule: []", 1, "did you mean `rules`?");
     assert_refused("rules:\n\t- name: a", 2, "tab");
     assert_refused(&b"rules:\n- name: caf\xe9\n"[..], 2, "save the file as UTF-8");

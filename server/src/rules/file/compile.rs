@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use super::{
     RulesError, Source,
     document::{Document, RuleSpec, When},
-    error::Mistake,
+    error::{Mistake, check_not_pasted},
     quota::Quotas,
     yaml::{self, At, Optional, Texts},
 };
@@ -37,7 +37,7 @@ impl RuleSet {
 
 fn add_file<'a>(drafts: &mut IndexMap<String, Draft<'a>>, source: &'a Source) -> Result<(), Mistake> {
     let text = yaml::decode(&source.bytes)?;
-    let documents = yaml::parse_documents::<Document>(&text)?;
+    let documents = yaml::parse_documents::<Document>(&text).map_err(|mistake| mistake.noting_invisible(&text))?;
     // A file that is being rewritten in place is empty for a moment, and must not then drop its limits.
     let is_blank = |each: &Document| each.rules.is_none() && each.exempt.is_empty() && each.headers.get().is_none();
     if documents.is_empty() || documents.iter().any(is_blank) {
@@ -153,7 +153,8 @@ impl<'file> Draft<'file> {
         for (name, values) in &when.value {
             let fact = |value: &At<&str>| {
                 let name = checked_attribute(&At { value: name, line: value.line })?;
-                let pattern = Pattern::parse(name, value.value).map_err(|message| value.mistake(message))?;
+                let pattern = check_not_pasted(value.value).and_then(|()| Pattern::parse(name, value.value));
+                let pattern = pattern.map_err(|message| value.mistake(message))?;
                 Ok(self.vocabulary.fact(name, pattern))
             };
             conditions.required.push(values.read(text)?.iter().map(fact).collect::<Result<_, Mistake>>()?);
@@ -182,6 +183,7 @@ impl<'file> Draft<'file> {
 
 /// Names go into headers, labels and logs. The metrics exporter does not escape backslashes faithfully.
 fn checked_name(name: &At<String>) -> Result<&str, Mistake> {
+    check_not_pasted(&name.value).map_err(|message| name.mistake(message))?;
     let is_plain = !name.value.contains(|c: char| c.is_control() || c == '\\');
     if is_plain && (1..=MAX_NAME_CHARS).contains(&name.value.chars().count()) {
         return Ok(&name.value);
@@ -190,6 +192,7 @@ fn checked_name(name: &At<String>) -> Result<&str, Mistake> {
 }
 
 fn checked_attribute<'a>(name: &At<&'a str>) -> Result<&'a str, Mistake> {
+    check_not_pasted(name.value).map_err(|message| name.mistake(message))?;
     if name.value.is_empty() || name.value.contains(|c: char| c == ',' || c.is_whitespace()) {
         let message =
             format!("`{}` is not one attribute's name; write several as a list, like [tenant, model]", name.value);

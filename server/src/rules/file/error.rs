@@ -35,7 +35,30 @@ pub(super) struct Mistake {
     pub message: String,
 }
 
+/// Text pasted from a web page or a word processor brings these, and they look like a space or like nothing.
+const INVISIBLE: [char; 5] = ['\u{a0}', '\u{202f}', '\u{200b}', '\u{feff}', '\u{3000}'];
+
+/// Refuses a name or a value that looks right, but would never match.
+pub(super) fn check_not_pasted(text: &str) -> Result<(), String> {
+    if text.starts_with(INVISIBLE) || text.ends_with(INVISIBLE) {
+        Err(format!("`{text}` starts or ends with an invisible character; retype it"))
+    } else if text.starts_with(['“', '‘']) && text.ends_with(['”', '’']) {
+        Err(format!("{text} is in curly quotes, which YAML takes as part of the value; use straight ones"))
+    } else {
+        Ok(())
+    }
+}
+
 impl Mistake {
+    /// Names a cause that the reader of `text` cannot see.
+    pub fn noting_invisible(mut self, text: &str) -> Self {
+        let line = text.lines().nth((self.line as usize).wrapping_sub(1)).unwrap_or_default();
+        if let Some(character) = line.chars().find(|character| INVISIBLE.contains(character)) {
+            self.message += &format!(" (the line holds U+{:04X}, which is not a plain space)", u32::from(character));
+        }
+        self
+    }
+
     pub fn in_file(self, file: &str) -> RulesError {
         RulesError { file: file.to_owned(), line: (self.line > 0).then_some(self.line), message: self.message }
     }

@@ -49,6 +49,9 @@ pub fn parse_documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Mistak
 
 fn explain(error: &Error) -> String {
     match error {
+        Error::SerdeUnknownField { field, .. } if field.starts_with(|c: char| c.is_ascii_digit()) => {
+            format!("unknown field `{field}`; inside {{...}} a comma ends a value, so write 1_000 for 1,000")
+        }
         Error::SerdeUnknownField { field, expected, .. } => {
             format!("unknown field `{field}`; {}", suggest(field, expected))
         }

@@ -9,9 +9,10 @@ use std::{
 
 use metrics::{Counter, Gauge, counter, gauge};
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
-use super::{Check, Clock, Few, Outcome};
-use crate::limit::{self, Reading, State};
+use super::{Check, Clock, Outcome};
+use crate::limit::{self, State};
 use shard::Shard;
 
 /// Shards are locked whole while swept, so there are enough to keep each small.
@@ -19,6 +20,9 @@ const MAX_SHARDS: usize = 1024;
 /// Fewer keys in a shard would leave eviction little choice.
 const MIN_SHARD_KEYS: usize = 4096;
 const SHARDS_PER_SWEEP: usize = 64;
+
+/// Most calls meet only a few rules, and then need no allocation.
+type Few<T> = SmallVec<[T; 3]>;
 
 pub struct MemoryStore {
     shards: Box<[Mutex<Shard>]>,
@@ -59,7 +63,7 @@ impl MemoryStore {
         let now = self.clock.now();
         let mut states: Few<State> =
             checks.iter().zip(&homes).map(|(check, home)| locked[lock_of(home)].take(check.key)).collect();
-        let readings: Few<Reading> = limit::run(checks.iter().map(|check| &check.step), &mut states, now);
+        let readings = limit::run(checks.iter().map(|check| &check.step), &mut states, now);
         for (((check, home), state), reading) in checks.iter().zip(&homes).zip(states).zip(&readings) {
             if locked[lock_of(home)].put(check, state, reading, now) {
                 self.evictions.increment(1);

@@ -12,9 +12,9 @@
 local byte, call, unpack_bytes = string.byte, redis.call, struct.unpack
 
 local PLAN = '>BBBI7BI7I7I7I7I7I7I7'
-local METERS = { 'bucket', 'fixed_window', 'sliding_window', 'log', 'permits' }
-local FIRST_LOG, PERMITS = 4, 5
-local FLAGS = { [true] = { [true] = '\3', [false] = '\1' }, [false] = { [true] = '\2', [false] = '\0' } }
+-- Meters 4 and 5 are logs, of charges and of permits.
+local METERS = { 'bucket', 'fixed_window', 'sliding_window' }
+local PERMITS = 5
 -- Lua's `unpack` fails at 8,000 values.
 local MGET_KEYS = 4000
 
@@ -33,14 +33,15 @@ do
   while at <= #packed do
     local meter, shadow, on_pass, pass_amount, on_deny, deny_amount, bound, fraction, period, a, b, c, after =
       unpack_bytes(PLAN, packed, at)
-    has_records = has_records or meter < FIRST_LOG
-    local shape = meter < FIRST_LOG and require('record') or require('log')
-    plans[#plans + 1] = {
-      read = shape[METERS[meter]].read, write = shape[METERS[meter]].write, permits = meter == PERMITS,
-      shadow = shadow == 1, on_pass = on_pass, pass_amount = pass_amount, on_deny = on_deny, deny_amount = deny_amount,
-      room = bound - 1, room_fraction = fraction, period = period, a = a, b = b, c = c,
+    local plan = {
+      now = now, permits = meter == PERMITS, shadow = shadow == 1, room = bound - 1, room_fraction = fraction,
+      on_pass = on_pass, pass_amount = pass_amount, on_deny = on_deny, deny_amount = deny_amount,
+      period = period, a = a, b = b, c = c,
     }
-    at = after
+    if METERS[meter] then
+      has_records, plan.step = true, require('record')[METERS[meter]](plan)
+    end
+    plans[#plans + 1], at = plan, after
   end
 end
 
@@ -55,56 +56,64 @@ if has_records then
   end
 end
 
--- The expiry of each changed record. They are written last, once each, however many calls changed them.
+-- Changed records are written last, once each, however many calls changed them.
 ---@type table<integer, number>
 local changed = {}
--- Reused from call to call, since a new table for each step would cost more than the step.
----@type Counter[]
-local counters = {}
+-- The current call's steps so far: their plans, keys and fit, and a record's new expiry or a log that has been read.
+local call_plans, call_keys, call_fits, call_results = {}, {}, {}, {}
 local reply, replied = { struct.pack('>I7', now) }, 1
-local steps, at, count, passed = ARGV[2], 1, 0, true
+local steps, at, count, passed, logs = ARGV[2], 1, 0, true, nil
 local size = #steps
 while at <= size do
   local plan_high, plan_low, key_high, key_low = byte(steps, at, at + 3)
-  local plan, number = plans[plan_high % 128 * 256 + plan_low], key_high * 256 + key_low
+  local plan, key = plans[plan_high % 128 * 256 + plan_low], key_high * 256 + key_low
+  local step = plan.step
+  local fits, unreadable, record, result
   at, count = at + 4, count + 1
-  local counter = counters[count]
-  if not counter then
-    counter = { plan = plan, number = number, fits = false, unreadable = false, expires = 0, time = 0, used = 0 }
-    counters[count] = counter
+  -- A record's step changes nothing in Redis, so it is taken at once, as if the rest of the call will fit too.
+  if step then
+    local stored = records[key]
+    if stored or not passed then
+      fits, unreadable, record, result = step(stored, passed)
+    else
+      -- A counter that is full again has expired, so most calls find none, and all of those come to the same.
+      local fresh = plan.fresh or { step(false, true) }
+      plan.fresh, fits, record, result = fresh, fresh[1], fresh[3], fresh[4]
+    end
+  else
+    logs = logs or require('log')
+    result = logs.read(KEYS[key], plan, plan.permits and steps:sub(at, at + 13) or '')
+    fits, unreadable, at = result.used <= plan.room, result.unreadable, plan.permits and at + 14 or at
   end
-  counter.plan, counter.number, counter.unreadable = plan, number, false
-  if plan.permits then
-    counter.token, at = steps:sub(at, at + 13), at + 14
-  end
-  counter.fits = plan.read(counter, plan, now, records[number])
-  passed = passed and (counter.fits or plan.shadow)
+  passed = passed and (fits or plan.shadow)
+  call_plans[count], call_keys[count], call_fits[count], call_results[count] = plan, key, fits, result or false
+  reply[replied + 2 * count - 1] = unreadable and (fits and '\3' or '\2') or fits and '\1' or '\0'
+  reply[replied + 2 * count] = record or ''
 
   if plan_high >= 128 then
     for index = 1, count do
-      counter = counters[index]
-      plan = counter.plan
-      local effect, amount = plan.on_deny, plan.deny_amount
-      if passed and counter.fits then
-        effect, amount = plan.on_pass, plan.pass_amount
+      plan, key, result, replied = call_plans[index], call_keys[index], call_results[index], replied + 2
+      if logs and not plan.step then
+        reply[replied] = logs.write(result, passed and call_fits[index])
+      else
+        if not passed and call_fits[index] then
+          reply[replied], result = select(3, plan.step(records[key], false))
+        end
+        if result then
+          records[key], changed[key] = reply[replied], result
+        end
       end
-      local record, expires = plan.write(counter, plan, now, effect, amount)
-      if expires then
-        records[counter.number], changed[counter.number] = record, expires
-      end
-      reply[replied + 1], reply[replied + 2] = FLAGS[counter.fits][counter.unreadable], record
-      replied = replied + 2
     end
     count, passed = 0, true
   end
 end
 
 local deadline = require('common').deadline
-for number, expires in pairs(changed) do
+for key, expires in pairs(changed) do
   if expires > 0 then
-    call('SET', KEYS[number], records[number], 'PXAT', deadline(expires))
+    call('SET', KEYS[key], records[key], 'PXAT', deadline(expires))
   else
-    call('DEL', KEYS[number])
+    call('DEL', KEYS[key])
   end
 end
 return table.concat(reply)

@@ -2,8 +2,7 @@
 
 ---A step without its key, shared by all the steps of a batch that are alike.
 ---@class Plan
----@field read fun(counter: Counter, plan: Plan, now: number, record: string|false|nil): boolean
----@field write fun(counter: Counter, plan: Plan, now: number, effect: integer, amount: number): string, number?
+---@field now number
 ---@field permits boolean
 ---@field shadow boolean
 ---@field on_pass integer
@@ -16,24 +15,14 @@
 ---@field a number a bucket's tokens, a sliding window's limit, or the first of three calendar ends
 ---@field b number a bucket's ceiling, or the second calendar end
 ---@field c number the third calendar end
+---@field step? RecordStep set for a bucket or a window
+---@field fresh? table what `step` returns for a new counter in a passing call
 
----A counter between a step's `read` and its `write`.
----@class Counter
----@field plan Plan
----@field number integer its place in KEYS
----@field fits boolean
----@field unreadable boolean
----@field expires number
----@field used number
----@field time number when a bucket's level was true, or when a window ends
----@field part? number a bucket's fraction, or the previous window's count
----@field token? string a digest of a permit's name (8 bytes), and a nonce (6 bytes)
----@field page? string[] a log's first members
----@field size? integer a log's entries, expired or not
----@field first? integer the rank of a log's first live entry, from 1
----@field total? number the running total of a log's last entry
+---From a stored record, and whether the call passes but for this step, it gives: whether the step fits, whether the
+---record was unreadable, the record afterwards, and that record's expiry if it is to be stored.
+---@alias RecordStep fun(stored: string|false, passed: boolean): boolean, boolean, string, number?
 
-local format = string.format
+local last_expires, last_deadline = 0, '0'
 
 return {
   ADD = 1,
@@ -45,10 +34,13 @@ return {
   -- log, in replies only: expires, admits at, used, held, 0
   RECORD = '>I7I7I7I7I7',
 
-  ---Milliseconds, rounded up, as text: Redis formats a number argument more slowly.
+  ---Milliseconds, rounded up, as text. Formatting is slow, and many counters in a batch expire together.
   ---@param expires number
   ---@return string
   deadline = function(expires)
-    return format('%d', (expires + 999) / 1000)
+    if expires ~= last_expires then
+      last_expires, last_deadline = expires, string.format('%d', (expires + 999) / 1000)
+    end
+    return last_deadline
   end,
 }

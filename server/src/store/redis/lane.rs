@@ -1,33 +1,29 @@
 //! One connection to Redis, with one script in flight at a time.
 
-use std::{
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{io, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use deadpool_redis::{Connection, Pool};
-use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
+use metrics::{Counter, Histogram, counter, histogram};
 use redis::{ErrorKind, ServerErrorKind, Value};
 use tokio::{
     sync::{Mutex, mpsc, oneshot},
     time::{Instant, sleep, timeout},
 };
 
-use super::script::{Batch, Reply, SOURCE};
+use super::{
+    breaker::Breaker,
+    script::{Batch, Reply, SOURCE},
+};
 use crate::{
     limit::Meter,
-    store::{Check, Clock, Few, Outcome},
+    store::{Check, Clock, Outcome},
 };
 
-/// A batch closes at this many steps on buckets or windows, which hold Redis for well under a millisecond.
+/// A batch closes at this many steps on buckets or windows, which hold Redis for about a millisecond.
 const MAX_BATCH_WEIGHT: usize = 256;
 /// A step on a log takes about this many times as long.
-const LOG_WEIGHT: usize = 3;
+const LOG_WEIGHT: usize = 2;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// Connecting takes several round trips, so it gets longer than a short `--store-timeout` would give it.
 const MIN_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -36,19 +32,18 @@ const IDLE_PING: Duration = Duration::from_millis(250);
 
 /// Dropping a job tells its caller that the store is unavailable.
 pub struct Job {
-    pub checks: Few<Check>,
+    pub checks: Vec<Check>,
     pub answer: oneshot::Sender<Outcome>,
 }
 
 pub struct Lane {
     pool: Pool,
     queue: Arc<Mutex<mpsc::Receiver<Job>>>,
-    down: Arc<AtomicBool>,
+    breaker: Arc<Breaker>,
     timeout: Duration,
     clock: Clock,
     jobs: Vec<Job>,
     batch: Batch,
-    up: Gauge,
     errors: Counter,
     unreadable: Counter,
     batch_calls: Histogram,
@@ -59,19 +54,18 @@ impl Lane {
     pub fn new(
         pool: Pool,
         queue: Arc<Mutex<mpsc::Receiver<Job>>>,
-        down: Arc<AtomicBool>,
+        breaker: Arc<Breaker>,
         timeout: Duration,
         clock: Clock,
     ) -> Self {
         Self {
             pool,
             queue,
-            down,
+            breaker,
             timeout,
             clock,
             jobs: Vec::new(),
             batch: Batch::default(),
-            up: gauge!(description: "Whether Redis is answering and takes writes.", "weirgate_store_up"),
             errors: counter!(description: "Failed scripts and connection attempts.", "weirgate_store_errors_total"),
             unreadable: counter!(
                 description: "Counters in Redis that could not be read, and were treated as new.",
@@ -82,14 +76,11 @@ impl Lane {
         }
     }
 
-    pub async fn run(mut self) {
+    pub async fn run(mut self, number: usize) {
         loop {
             match within(self.timeout.max(MIN_CONNECT_TIMEOUT), self.connect()).await {
                 Ok(mut connection) => {
-                    self.up.set(1);
-                    if self.down.swap(false, Ordering::Relaxed) {
-                        tracing::info!("Redis is back");
-                    }
+                    self.breaker.connected(number);
                     let Err(error) = self.serve(&mut connection).await else { return };
                     // The batch may have run, so it is never sent again.
                     self.jobs.clear();
@@ -98,13 +89,10 @@ impl Lane {
                     drop(Connection::take(connection));
                 }
                 Err(error) => {
-                    self.up.set(0);
                     self.errors.increment(1);
-                    if !self.down.swap(true, Ordering::Relaxed) {
-                        tracing::error!(error = format!("{error:#}"), "Redis is unavailable; on_store_failure applies");
-                    }
+                    self.breaker.failed(number, &error);
                     if let Ok(mut queue) = self.queue.try_lock() {
-                        while queue.try_recv().is_ok() {}
+                        while self.breaker.is_open() && queue.try_recv().is_ok() {}
                         if queue.is_closed() {
                             return;
                         }

@@ -13,11 +13,24 @@ local MAX_ENTRIES, TRIM = 10000, 64
 -- One command reads a log whole if it has fewer members than this.
 local PAGE, PAGE_END = 8, '7'
 
----@param log Counter
+---A log between its `read` and its `write`.
+---@class Log
+---@field key string
+---@field plan Plan
+---@field token string a digest of a permit's name (8 bytes), and a nonce (6 bytes)
+---@field unreadable boolean
+---@field page string[] its first members, as far as they are known
+---@field size number its entries, expired or not
+---@field first number the rank of its first live entry, from 1
+---@field expires number when its last entry does
+---@field total number the running total of its last entry
+---@field used number
+
+---@param log Log
 ---@param rank number from 1
 ---@return number expires, number total_before, number total
 local function entry(log, rank)
-  local member = log.page[rank] or call('ZRANGE', KEYS[log.number], rank - 1, rank - 1)[1]
+  local member = log.page[rank] or call('ZRANGE', log.key, rank - 1, rank - 1)[1]
   if member and #member == ENTRY_BYTES then
     local mark, expires, before, total = unpack_bytes(ENTRY, member)
     if log.plan.permits then
@@ -31,25 +44,28 @@ local function entry(log, rank)
   return 0, 0, 0
 end
 
----@param log Counter
+---@param log Log
 local function clear(log)
-  call('UNLINK', KEYS[log.number])
+  call('UNLINK', log.key)
   log.page, log.size, log.first, log.expires, log.total, log.used = {}, 0, 1, 0, 0, 0
 end
 
----@param log Counter
+---@param key string
 ---@param plan Plan
----@param now number
----@return boolean fits
-local function read(log, plan, now)
-  local key = KEYS[log.number]
+---@param token string
+---@return Log
+local function read(key, plan, token)
+  local now = plan.now
   local page = redis.pcall('ZRANGE', key, '0', PAGE_END)
   local size = #page < PAGE and #page or call('ZCARD', key)
   if plan.permits then
     size = size / 2
   end
-  log.page, log.size, log.first, log.expires, log.total, log.used = page, size, 1, 0, 0, 0
-  log.unreadable = page.err ~= nil or size % 1 ~= 0
+  ---@type Log
+  local log = {
+    key = key, plan = plan, token = token, unreadable = page.err ~= nil or size % 1 ~= 0,
+    page = page, size = size, first = 1, expires = 0, total = 0, used = 0,
+  }
   if size > 0 and not log.unreadable then
     local expires, base, total = entry(log, 1)
     local first = 1
@@ -75,11 +91,11 @@ local function read(log, plan, now)
     log.unreadable = true
     clear(log)
   end
-  return log.used <= plan.room
+  return log
 end
 
 ---The rank of the first entry whose running total reaches `total`.
----@param log Counter
+---@param log Log
 ---@param total number
 ---@return number
 local function first_reaching(log, total)
@@ -87,7 +103,7 @@ local function first_reaching(log, total)
     return total
   end
   -- Each entry adds at least 1, so for a call of cost 1 there is nothing to search.
-  local low = log.first or 1
+  local low = log.first
   local high = math.min(log.size, low + total - (log.total - log.used) - 1)
   while low < high do
     local middle = math.floor((low + high) / 2)
@@ -101,18 +117,18 @@ local function first_reaching(log, total)
   return low
 end
 
----@param log Counter
+---@param log Log
 ---@param expires number
 local function expire_at(log, expires)
   log.expires = expires
-  call('PEXPIREAT', KEYS[log.number], deadline(expires))
+  call('PEXPIREAT', log.key, deadline(expires))
 end
 
----@param log Counter
+---@param log Log
 ---@param amount number
 ---@param expires number
 local function charge(log, amount, expires)
-  local key, first, size = KEYS[log.number], log.first or 1, log.size or 0
+  local key, first, size = log.key, log.first, log.size
   if first > 1 or size >= MAX_ENTRIES then
     local stale = math.max(math.min(first - 1, TRIM), size + 1 - MAX_ENTRIES)
     if stale >= first then
@@ -130,13 +146,13 @@ local function charge(log, amount, expires)
   expire_at(log, expires)
 end
 
----@param log Counter
+---@param log Log
 ---@param amount number
 local function refund(log, amount)
   if log.used <= amount then
     return clear(log)
   end
-  local key, total = KEYS[log.number], log.total - amount
+  local key, total = log.key, log.total - amount
   local rank = first_reaching(log, total)
   local expires, before = entry(log, rank)
   call('ZREMRANGEBYRANK', key, rank - 1, '-1')
@@ -151,10 +167,10 @@ local function by_name(member)
   return 'n' .. sub(member, 9, 16) .. sub(member, 2, 8) .. sub(member, 17)
 end
 
----@param log Counter
+---@param log Log
 ---@param expires number
 local function take(log, expires)
-  local key, size = KEYS[log.number], log.size + 1
+  local key, size = log.key, log.size + 1
   if log.first > 1 then
     local stale = math.min(log.first - 1, TRIM)
     local members = call('ZRANGE', key, '0', stale - 1)
@@ -170,11 +186,11 @@ local function take(log, expires)
   expire_at(log, expires > log.expires and expires or log.expires)
 end
 
----@param log Counter
+---@param log Log
 ---@param now number
 ---@return boolean held
 local function release(log, now)
-  local key, name = KEYS[log.number], 'n' .. sub(log.token or '', 1, 8)
+  local key, name = log.key, 'n' .. sub(log.token, 1, 8)
   local from, to = '[' .. name .. pack('>I7', now + 1), '(' .. name .. '\255'
   local found = call('ZRANGE', key, from, to, 'BYLEX', 'LIMIT', '0', '1')[1]
   if not found then
@@ -190,14 +206,15 @@ local function release(log, now)
   return true
 end
 
----@param log Counter
----@param plan Plan
----@param now number
----@param effect integer
----@param amount number
+---@param log Log
+---@param passed boolean whether the call passed, and this step fitted
 ---@return string summary
-local function write(log, plan, now, effect, amount)
-  local held = false
+local function write(log, passed)
+  local plan, held = log.plan, false
+  local now, effect, amount = plan.now, plan.on_pass, plan.pass_amount
+  if not passed then
+    effect, amount = plan.on_deny, plan.deny_amount
+  end
   if effect == ADD and plan.permits then
     take(log, now + plan.period)
   elseif effect == ADD then
@@ -217,5 +234,4 @@ local function write(log, plan, now, effect, amount)
   return pack(RECORD, log.used > 0 and log.expires or 0, admits_at, log.used, held and 1 or 0, 0)
 end
 
-local meter = { read = read, write = write }
-return { log = meter, permits = meter }
+return { read = read, write = write }

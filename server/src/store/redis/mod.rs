@@ -1,23 +1,19 @@
 //! Counters in Redis. Each worker has its own `RedisStore`, which batches calls by backlog.
 
 mod address;
+mod breaker;
 mod lane;
 mod script;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use deadpool_redis::{Manager, Pool};
 use redis::AsyncConnectionConfig;
 use tokio::sync::{Mutex, mpsc, oneshot};
 
-use super::{Check, Clock, Few, Outcome};
+use super::{Check, Clock, Outcome};
 pub use address::RedisAddress;
+use breaker::Breaker;
 use lane::{Job, Lane};
 
 /// With two scripts in flight, Redis runs one while the worker answers the other's calls and gathers the next.
@@ -36,8 +32,7 @@ pub enum StoreError {
 
 pub struct RedisStore {
     queue: mpsc::Sender<Job>,
-    /// The breaker: while it is set, calls fail at once and the lanes probe for recovery.
-    down: Arc<AtomicBool>,
+    breaker: Arc<Breaker>,
     timeout: Duration,
 }
 
@@ -50,20 +45,20 @@ impl RedisStore {
         let pool = Pool::builder(manager).max_size(LANES).build().expect("a pool without timeouts always builds");
         let (queue, jobs) = mpsc::channel(MAX_QUEUED_CALLS);
         let jobs = Arc::new(Mutex::new(jobs));
-        let down = Arc::new(AtomicBool::new(false));
-        for _ in 0..LANES {
-            tokio::spawn(Lane::new(pool.clone(), jobs.clone(), down.clone(), timeout, clock.clone()).run());
+        let breaker = Arc::new(Breaker::new());
+        for number in 0..LANES {
+            tokio::spawn(Lane::new(pool.clone(), jobs.clone(), breaker.clone(), timeout, clock.clone()).run(number));
         }
-        Self { queue, down, timeout }
+        Self { queue, breaker, timeout }
     }
 
     /// Waits for at most the store's timeout, or `patience` if that is shorter.
     pub async fn run(&self, checks: &[Check], patience: Option<Duration>) -> Result<Outcome, StoreError> {
-        if self.down.load(Ordering::Relaxed) {
+        if self.breaker.is_open() {
             return Err(StoreError::Unavailable);
         }
         let (answer, answered) = oneshot::channel();
-        self.queue.try_send(Job { checks: Few::from_slice(checks), answer }).map_err(|_| StoreError::Overloaded)?;
+        self.queue.try_send(Job { checks: checks.to_vec(), answer }).map_err(|_| StoreError::Overloaded)?;
         let wait = patience.map_or(self.timeout, |patience| patience.min(self.timeout));
         tokio::time::timeout(wait, answered)
             .await

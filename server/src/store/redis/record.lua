@@ -42,169 +42,124 @@ local function divide(a, b, c, m)
   return quotient, remainder
 end
 
----A record's five fields, or nothing if it is absent, expired or unreadable.
----@param counter Counter
----@param record string|false|nil
----@param now number
----@param is_bucket boolean
----@return number? expires, number time, number used, number part, number scale
-local function fields(counter, record, now, is_bucket)
-  if record and #record == RECORD_BYTES then
-    local expires, time, used, part, scale = unpack_bytes(RECORD, record)
-    if expires <= now then
-      return nil, 0, 0, 0, 0
-    end
-    local sound = is_bucket and part < scale and scale < EXACT / 2 or not is_bucket and scale == 0 and part <= MAX_USED
-    if sound and expires <= END_OF_TIME and time <= expires and used <= MAX_USED then
-      return expires, time, used, part, scale
-    end
-  end
-  counter.unreadable = record and true or false
-  return nil, 0, 0, 0, 0
-end
+local meters = {}
 
-local bucket = {}
-
----@param counter Counter
 ---@param plan Plan
----@param now number
----@param record string|false|nil
----@return boolean fits
-function bucket.read(counter, plan, now, record)
-  local expires, at, used, fraction, scale = fields(counter, record, now, true)
-  if expires then
-    local period = plan.period
-    if scale ~= period then
-      fraction = divide(fraction, period, scale - 1, scale)
-      if fraction == period then
-        used, fraction = used + 1, 0
+---@return RecordStep
+function meters.bucket(plan)
+  local now, room, period, tokens, ceiling = plan.now, plan.room, plan.period, plan.a, plan.b
+  return function(stored, passed)
+    local expires, at, used, fraction, unreadable = 0, now, 0, 0, stored and #stored ~= RECORD_BYTES
+    if stored and not unreadable then
+      local scale
+      expires, at, used, fraction, scale = unpack_bytes(RECORD, stored)
+      unreadable = expires > END_OF_TIME or at > expires or used > MAX_USED or fraction >= scale or scale > EXACT / 2
+      if unreadable or expires <= now then
+        expires, at, used, fraction = 0, now, 0, 0
+      elseif scale ~= period then
+        fraction = divide(fraction, period, scale - 1, scale)
+        if fraction == period then
+          used, fraction = used + 1, 0
+        end
+      end
+      if now > at then
+        local drained, drained_fraction = divide(now - at, tokens, 0, period)
+        at, used, fraction = now, used - drained, fraction - drained_fraction
+        if fraction < 0 then
+          used, fraction = used - 1, fraction + period
+        end
+        if used < 0 then
+          used, fraction = 0, 0
+        end
       end
     end
-    if now > at then
-      local drained, drained_fraction = divide(now - at, plan.a, 0, period)
-      at, used, fraction = now, used - drained, fraction - drained_fraction
-      if fraction < 0 then
-        used, fraction = used - 1, fraction + period
-      end
-      if used < 0 then
-        used, fraction = 0, 0
-      end
-    end
-  else
-    expires, at = 0, now
-  end
-  counter.expires, counter.time, counter.used, counter.part = expires, at, used, fraction
-  return used < plan.room or used == plan.room and fraction <= plan.room_fraction
-end
 
----@param counter Counter
----@param plan Plan
----@param effect integer
----@param amount number
----@return string record, number? expires set if the record is to be stored
-function bucket.write(counter, plan, _, effect, amount)
-  local at, used, fraction = counter.time, counter.used, counter.part or 0
-  if effect == ADD then
-    local ceiling = plan.b
-    if used + amount < ceiling then
-      used = used + amount
-    elseif used < ceiling then
-      used, fraction = ceiling, 0
+    local fits = used < room or used == room and fraction <= plan.room_fraction
+    local effect, amount = plan.on_pass, plan.pass_amount
+    if not (passed and fits) then
+      effect, amount = plan.on_deny, plan.deny_amount
     end
-  elseif effect == REMOVE and counter.expires > 0 then
-    used = used - amount
-    if used < 0 then
-      used, fraction = 0, 0
+    if effect == ADD then
+      if used + amount < ceiling then
+        used = used + amount
+      elseif used < ceiling then
+        used, fraction = ceiling, 0
+      end
+    elseif effect == REMOVE and expires > 0 then
+      used = used - amount
+      if used < 0 or used == 0 and fraction == 0 then
+        return fits, unreadable, pack(RECORD, 0, at, 0, 0, period), 0
+      end
+    else
+      return fits, unreadable, pack(RECORD, expires, at, used, fraction, period)
     end
-  else
-    return pack(RECORD, counter.expires, at, used, fraction, plan.period)
-  end
-  local expires = 0
-  if used > 0 or fraction > 0 then
-    expires = at + divide(used, plan.period, fraction + plan.a - 1, plan.a)
+    expires = at + divide(used, period, fraction + tokens - 1, tokens)
     if expires > END_OF_TIME then
       expires = END_OF_TIME
     end
+    return fits, unreadable, pack(RECORD, expires, at, used, fraction, period), expires
   end
-  return pack(RECORD, expires, at, used, fraction, plan.period), expires
 end
 
----@param counter Counter
----@param effect integer
----@param amount number
----@param lingers number how long the count matters after the window ends
----@return string record, number? expires set if the record is to be stored
-local function write_window(counter, effect, amount, lingers)
-  local ends, used, previous = counter.time, counter.used, counter.part or 0
-  if effect == ADD then
-    used = min(used + amount, MAX_USED)
-  elseif effect == REMOVE and counter.expires > 0 then
-    used = used - amount
-    if used < 0 then
-      used, previous = 0, math.max(previous + used, 0)
+---@param plan Plan
+---@param is_sliding boolean
+---@param calendar number[] the ends of nearby windows, if they follow the calendar
+---@return RecordStep
+local function window(plan, is_sliding, calendar)
+  local now, period = plan.now, plan.period
+  local new_ends = now - fmod(now, period) + period
+  for index = #calendar, 1, -1 do
+    new_ends = calendar[index] > now and calendar[index] or new_ends
+  end
+  return function(stored, passed)
+    local expires, ends, used, previous, unreadable = 0, new_ends, 0, 0, stored and #stored ~= RECORD_BYTES
+    if stored and not unreadable then
+      local zero
+      expires, ends, used, previous, zero = unpack_bytes(RECORD, stored)
+      unreadable = expires > END_OF_TIME or ends > expires or used > MAX_USED or previous > MAX_USED or zero ~= 0
+      if unreadable or expires <= now or ends <= now and not is_sliding then
+        expires, ends, used, previous = 0, new_ends, 0, 0
+      elseif not is_sliding then
+        previous = 0
+      elseif ends <= now then
+        ends, used, previous = ends + period, 0, min(used, plan.a)
+      end
     end
-  else
-    return pack(RECORD, counter.expires, ends, used, previous, 0)
+
+    local usage = used
+    if previous > 0 and ends > now then
+      usage = used + divide(previous, min(ends - now, period), period - 1, period)
+    end
+    local fits = usage <= plan.room
+    local effect, amount = plan.on_pass, plan.pass_amount
+    if not (passed and fits) then
+      effect, amount = plan.on_deny, plan.deny_amount
+    end
+    if effect == ADD then
+      used = min(used + amount, MAX_USED)
+    elseif effect == REMOVE and expires > 0 then
+      used = used - amount
+      if used < 0 then
+        used, previous = 0, math.max(previous + used, 0)
+      end
+    else
+      return fits, unreadable, pack(RECORD, expires, ends, used, previous, 0)
+    end
+    expires = used > 0 and is_sliding and ends + period or (used > 0 or previous > 0) and ends or 0
+    return fits, unreadable, pack(RECORD, expires, ends, used, previous, 0), expires
   end
-  local expires = used > 0 and ends + lingers or previous > 0 and ends or 0
-  return pack(RECORD, expires, ends, used, previous, 0), expires
 end
 
-local fixed_window = {}
-
----@param counter Counter
 ---@param plan Plan
----@param now number
----@param record string|false|nil
----@return boolean fits
-function fixed_window.read(counter, plan, now, record)
-  local expires, ends, used = fields(counter, record, now, false)
-  if not expires or now >= ends then
-    expires, used = 0, 0
-    ends = plan.a > now and plan.a or plan.b > now and plan.b or plan.c > now and plan.c
-      or now - fmod(now, plan.period) + plan.period
-  end
-  counter.expires, counter.time, counter.used, counter.part = expires, ends, used, 0
-  return used <= plan.room
+---@return RecordStep
+function meters.fixed_window(plan)
+  return window(plan, false, { plan.a, plan.b, plan.c })
 end
 
----@param counter Counter
----@param effect integer
----@param amount number
----@return string record, number? expires
-function fixed_window.write(counter, _, _, effect, amount)
-  return write_window(counter, effect, amount, 0)
-end
-
-local sliding_window = {}
-
----@param counter Counter
 ---@param plan Plan
----@param now number
----@param record string|false|nil
----@return boolean fits
-function sliding_window.read(counter, plan, now, record)
-  local period = plan.period
-  local expires, ends, used, previous = fields(counter, record, now, false)
-  if not expires then
-    expires, ends = 0, now - fmod(now, period) + period
-  elseif now >= ends then
-    ends, used, previous = ends + period, 0, min(used, plan.a)
-  end
-  counter.expires, counter.time, counter.used, counter.part = expires, ends, used, previous
-  if previous > 0 and ends > now then
-    used = used + divide(previous, min(ends - now, period), period - 1, period)
-  end
-  return used <= plan.room
+---@return RecordStep
+function meters.sliding_window(plan)
+  return window(plan, true, {})
 end
 
----@param counter Counter
----@param plan Plan
----@param effect integer
----@param amount number
----@return string record, number? expires
-function sliding_window.write(counter, plan, _, effect, amount)
-  return write_window(counter, effect, amount, plan.period)
-end
-
-return { bucket = bucket, fixed_window = fixed_window, sliding_window = sliding_window }
+return meters

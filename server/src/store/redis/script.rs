@@ -10,7 +10,7 @@ use redis::{Cmd, Script};
 
 use crate::{
     limit::{Bucket, Effect, Gate, Key, Level, LogSummary, Meter, Micros, Reading, Step, Usage, Window},
-    store::{Check, Clock, Few},
+    store::{Check, Clock},
 };
 
 /// Redis has no `require`, so this one serves the modules that are bundled ahead of the main file.
@@ -142,7 +142,7 @@ impl<'a> Reply<'a> {
     }
 
     /// Calls are read in the order that they were pushed.
-    pub fn readings(&mut self, call: &[Check]) -> Few<Reading> {
+    pub fn readings(&mut self, call: &[Check]) -> Vec<Reading> {
         call.iter().map(|check| self.reading(check.step.meter)).collect()
     }
 

@@ -75,7 +75,7 @@ impl World {
     }
 
     pub fn reload(&self, yaml: &str) {
-        metrics::with_local_recorder(&self.recorder, || self.shared.set_rules(compile(yaml).unwrap()));
+        self.shared.set_rules(compile(yaml).unwrap());
     }
 
     pub fn now(&self) -> Micros {
@@ -167,7 +167,7 @@ impl World {
 
     #[track_caller]
     pub fn metric(&self, name: &str) -> u64 {
-        series(&self.recorder.handle().render(), name) as u64
+        series(&(self.recorder.handle().render() + &self.shared.policy().render_metrics()), name) as u64
     }
 
     #[track_caller]
