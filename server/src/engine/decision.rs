@@ -46,7 +46,7 @@ pub struct Decision<'a> {
 }
 
 impl<'a> Decision<'a> {
-    pub(super) fn rule<'b>(&mut self, verdicts: impl Iterator<Item = (&'b Charge<'a>, Verdict)>)
+    pub(super) fn add_verdicts<'b>(&mut self, verdicts: impl Iterator<Item = (&'b Charge<'a>, Verdict)>)
     where
         'a: 'b,
     {

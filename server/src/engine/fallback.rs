@@ -42,6 +42,6 @@ pub fn decide<'a>(
         }
     };
     decision.degraded = true;
-    decision.rule(verdicts(charges, checks, &outcome).zip(never_fits).filter_map(stand_in));
+    decision.add_verdicts(verdicts(charges, checks, &outcome).zip(never_fits).filter_map(stand_in));
     Ok(())
 }

@@ -102,7 +102,7 @@ impl Engine {
                 None => Ok(memory.run(&checks)),
             };
             match outcome {
-                Ok(outcome) => decision.rule(verdicts(charges, &checks, &outcome)),
+                Ok(outcome) => decision.add_verdicts(verdicts(charges, &checks, &outcome)),
                 Err(error) => {
                     tallies.degraded(charges);
                     fallback::decide(&mut decision, charges, &mut checks, memory, error)?;
@@ -117,7 +117,7 @@ impl Engine {
     /// Counts a rate that a caller sent, but that could not be used.
     pub fn ignored_rate(&self, policy: &Policy, domain: &str) {
         if let Some(domain) = policy.rules.domain(domain) {
-            policy.tallies[domain.id].domain.ignored_rates.add(true);
+            policy.tallies[domain.id].domain.ignored_rates.add(1u64);
         }
     }
 }

@@ -115,7 +115,8 @@ impl Tallies {
                 tally.near_limit.add(passed && verdict.remaining <= capacity / 5);
                 continue;
             }
-            if rule.shadow { &tally.shadow_denied } else { &tally.denied }.add(true);
+            tally.denied.add(!rule.shadow);
+            tally.shadow_denied.add(rule.shadow);
             if tally.denial_log.admits() {
                 let caller = format!("{:012x}", key.0 >> 80);
                 tracing::info!(domain = &*domain.name, rule = &*rule.name, caller, shadow = rule.shadow, "denied");

@@ -34,6 +34,8 @@ fn values_are_exact_globs_or_lists() {
     assert_matches("a", "'*.example.test'", &["a.b.example.test"], &["example.test", "a.example.test.x"]);
     assert_matches("a", "ab*ba", &["abba", "ab/x/ba"], &["aba"]);
     assert_matches("a", "a*b*b*c", &["abbc", "axbxbxc"], &["abc"]);
+    let long = "ab".repeat(100_000);
+    assert_matches("a", &format!("{long}*"), &[&long], &[&long[2..]]);
     assert_matches("a", "'what?'", &["what?"], &["whats"]);
     assert_matches("a", "größe*", &["größer"], &["grosse"]);
 }

@@ -128,7 +128,7 @@ fn a_file_that_is_wrong_as_a_whole_is_refused() {
         assert_refused(empty, 1, "empty");
     }
     assert_refused("domain:\u{a0}api\nrules: []", 1, "U+00A0");
-    assert_refused("rules:\n- name: a\n\u{a0}\u{a0}limit: 1/s", 3, "U+00A0");
+    assert_refused("rules:\n- name: a\n\u{a0}\u{a0}limit: 1/s", 2, "line 3 holds U+00A0");
     assert_refused("rule: []", 1, "did you mean `rules`?");
     assert_refused("rules:\n\t- name: a", 2, "tab");
     assert_refused(&b"rules:\n- name: caf\xe9\n"[..], 2, "save the file as UTF-8");

@@ -50,11 +50,13 @@ pub(super) fn check_not_pasted(text: &str) -> Result<(), String> {
 }
 
 impl Mistake {
-    /// Names a cause that the reader of `text` cannot see.
+    /// Names a cause that the reader of `text` cannot see. Bad indentation is reported at the line above it.
     pub fn noting_invisible(mut self, text: &str) -> Self {
-        let line = text.lines().nth((self.line as usize).wrapping_sub(1)).unwrap_or_default();
-        if let Some(character) = line.chars().find(|character| INVISIBLE.contains(character)) {
-            self.message += &format!(" (the line holds U+{:04X}, which is not a plain space)", u32::from(character));
+        let mut lines = (1..).zip(text.lines()).skip_while(|(number, _)| *number < self.line);
+        let invisible = |(number, line): (u64, &str)| Some((number, line.chars().find(|c| INVISIBLE.contains(c))?));
+        if let Some((number, character)) = lines.find_map(invisible) {
+            self.message +=
+                &format!(" (line {number} holds U+{:04X}, which is not a plain space)", u32::from(character));
         }
         self
     }

@@ -1,6 +1,6 @@
 //! Tests a value against many globs at once. `*` matches any run of bytes, slashes too.
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use foldhash::{HashMap, fast::RandomState};
 use indexmap::IndexMap;
 use memchr::memmem;
@@ -54,7 +54,9 @@ impl GlobSet {
                 None => always.push(glob.fact),
             }
         }
-        let anchors = AhoCorasick::new(anchored.keys()).expect("rules files are too small to exhaust the automaton");
+        // The automatic choice may be a DFA, whose building takes quadratic time on a long, repetitive literal.
+        let anchors = AhoCorasick::builder().kind(Some(AhoCorasickKind::ContiguousNFA)).build(anchored.keys());
+        let anchors = anchors.expect("rules files are too small to exhaust the automaton");
         Self { anchors, anchored: anchored.into_values().collect(), always }
     }
 

@@ -109,6 +109,7 @@ impl Lane {
         self.pool.retain(|_, _| false);
         let mut connection = self.pool.get().await.map_err(|error| anyhow::anyhow!("{error}"))?;
         load_script(&mut connection).await?;
+        Batch::default().command(&self.clock).exec_async(&mut connection).await.context("the script does not run")?;
         let mut empty_write = redis::cmd("SET");
         empty_write.arg("wg1:probe").arg("").arg("XX").arg("PXAT").arg(1);
         empty_write.exec_async(&mut connection).await.context("a test write failed (it needs Redis 6.2 or later)")?;
