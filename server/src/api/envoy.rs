@@ -100,6 +100,7 @@ fn describe(decision: &Decision, descriptors: usize) -> RateLimitResponse {
     let mut response = RateLimitResponse {
         overall_code: Code::Ok.into(),
         statuses: (0..descriptors).map(|part| tightest(part).map_or_else(unlimited, status)).collect(),
+        response_headers_to_add: Vec::with_capacity(8),
         ..RateLimitResponse::default()
     };
     headers::render(decision, |key, value| {

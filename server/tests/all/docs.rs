@@ -1,1 +1,80 @@
+//! The docs, held to the product.
 
+use std::fs;
+
+use serde_json::Value;
+use weirgate::rules::json_schema;
+
+use crate::support::{
+    compile,
+    redis::Redis,
+    repository,
+    server::{Server, run, weirgate},
+};
+
+fn read(path: &str) -> String {
+    fs::read_to_string(repository(path)).unwrap()
+}
+
+/// Every YAML block in the docs is a whole rules file.
+fn examples() -> Vec<String> {
+    let pages =
+        fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path()).chain([repository("README.md")]);
+    let blocks = |page: String| -> Vec<String> {
+        page.split("```yaml\n").skip(1).map(|rest| rest.split_once("```").unwrap().0.to_owned()).collect()
+    };
+    let examples: Vec<_> = pages
+        .flat_map(|page| blocks(fs::read_to_string(page).unwrap()))
+        .chain([read("deploy/envoy/rules.yaml")])
+        .collect();
+    assert!(examples.len() >= 9);
+    examples
+}
+
+#[test]
+fn every_rules_example_loads() {
+    for example in examples() {
+        assert!(compile(&*example).unwrap_or_else(|error| panic!("{error} in:\n{example}")).rule_count() > 0);
+    }
+}
+
+#[test]
+fn the_schema_is_current_and_tells_good_files_from_bad() {
+    assert!(read("docs/rules.schema.json") == json_schema(), "run: cargo run -- schema > docs/rules.schema.json");
+    let schema = jsonschema::validator_for(&serde_json::from_str(&json_schema()).unwrap()).unwrap();
+    let is_valid = |yaml: &str| schema.is_valid(&serde_saphyr::from_str::<Value>(yaml).unwrap());
+    for example in examples() {
+        assert!(is_valid(&example), "{example}");
+    }
+    assert!(is_valid("rules: [{name: a, limit: 5, algorithm: concurrency, when: {status: [200, true]}}]"));
+    for fields in [
+        "limt: 1/s",
+        "per: key",
+        "limit: many",
+        "limit: 1/s, algorithm: other",
+        "limit: 1/s, jitter: 10",
+        "limit: 1/s, per: []",
+    ] {
+        assert!(!is_valid(&format!("rules: [{{name: a, {fields}}}]")), "{fields}");
+    }
+}
+
+#[test]
+fn every_field_flag_and_metric_is_documented() {
+    let (schema, reference): (Value, _) = (serde_json::from_str(&json_schema()).unwrap(), read("docs/rules.md"));
+    for object in [&schema, &schema["definitions"]["Rule"], &schema["definitions"]["Override"]] {
+        for field in object["properties"].as_object().unwrap().keys() {
+            assert!(reference.contains(&format!("| `{field}` |")), "{field}");
+        }
+    }
+    let redis = Redis::start();
+    let (_, help) = run(weirgate().args(["serve", "--help"]));
+    let metrics = Server::on_redis(&examples()[0], &redis).metrics();
+    let flags = help.lines().filter_map(|line| line.split_whitespace().next()).filter(|word| word.starts_with("--"));
+    let metrics = metrics.lines().filter_map(|line| line.strip_prefix("# HELP ")?.split(' ').next());
+    let (names, manual): (Vec<_>, _) = (flags.chain(metrics).collect(), read("docs/operations.md"));
+    assert!(names.len() > 20);
+    for name in names {
+        assert!(manual.contains(&format!("`{name}")), "{name}");
+    }
+}

@@ -78,12 +78,13 @@ local function read(key, plan, token)
     if log.expires <= now then
       first, base = size + 1, total
     end
-    while expires <= now and first < size do
-      first = first < PAGE and first + 1 or call('ZLEXCOUNT', key, '-', pack('>c2I7', '(e', now + 1)) + 1
+    while expires <= now and first < size and first < PAGE do
+      first = first + 1
       expires, base = entry(log, first)
-      if log.unreadable then
-        break
-      end
+    end
+    if expires <= now and first < size then
+      first = call('ZLEXCOUNT', key, '-', pack('>c2I7', '(e', now + 1)) + 1
+      base = select(2, entry(log, first))
     end
     log.first, log.total, log.used = first, total, total - base
   end
