@@ -42,8 +42,6 @@ impl Side<'_> {
     }
 }
 
-const STORES: [(&str, bool); 2] = [("Redis", true), ("memory", false)];
-
 impl Suite {
     pub fn peer(&self, limitador: &Path) -> anyhow::Result<()> {
         for (workload, on_redis, names, limit, flags) in [
@@ -68,12 +66,20 @@ impl Suite {
     }
 
     pub fn algorithms(&self) -> anyhow::Result<()> {
-        let side =
-            |name, fields| Side::weirgate(name, [format!("name: r, per: key, {fields}")].into_iter(), "--api native");
-        let mut sides = Vec::from(ALGORITHMS.map(|algorithm| side(algorithm, limit_fields(algorithm, 1000, "1h"))));
-        sides
-            .push(side("fixed_window, calendar", limit_fields("fixed_window", 1000, "month, timezone: Europe/Berlin")));
-        STORES.iter().try_for_each(|&(store, on_redis)| self.compare(store, on_redis, &sides))
+        let side = |name, fields, flags| {
+            Side::weirgate(name, [format!("name: r, per: key, {fields}")].into_iter(), format!("--api native {flags}"))
+        };
+        let sides = |period, flags| ALGORITHMS.map(|name| side(name, limit_fields(name, 1000, period), flags));
+        let mut spread = Vec::from(sides("1h", ""));
+        spread.push(side(
+            "fixed_window, calendar",
+            limit_fields("fixed_window", 1000, "month, timezone: Europe/Berlin"),
+            "",
+        ));
+        self.compare("Redis", true, &spread)?;
+        self.compare("memory", false, &spread)?;
+        // Logs then hold dozens of entries, which expire as fast as they come.
+        self.compare("Redis, busy keys", true, &sides("1s", "--keys 3000"))
     }
 
     pub fn sizes(&self) -> anyhow::Result<()> {

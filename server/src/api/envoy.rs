@@ -10,11 +10,11 @@ use weirgate_proto::envoy::{
     rate_limit_response::{Code, DescriptorStatus, RateLimit},
 };
 
-use super::{duration, headers};
+use super::{duration, headers, outline::TooMany};
 use crate::{
     engine::{DecideError, Decision, Engine, Ruling},
     limit::{Algorithm, Period, Rate, SECOND, Unit},
-    rules::{Call, Intent, MAX_ATTRIBUTES, MAX_PARTS, PERMIT, Part},
+    rules::{Call, Intent, PERMIT, Part},
 };
 
 const UNITS: [(wire::Unit, Unit); 7] = [
@@ -36,11 +36,9 @@ pub async fn should_rate_limit(
     if descriptors.is_empty() {
         return Err(Status::invalid_argument("the request has no descriptors"));
     }
-    if descriptors.len() > MAX_PARTS {
-        return Ok(refusal(&format!("a request has at most {MAX_PARTS} descriptors")));
-    }
-    if descriptors.iter().any(|descriptor| descriptor.entries.len() > MAX_ATTRIBUTES) {
-        return Ok(refusal(&format!("a descriptor has at most {MAX_ATTRIBUTES} entries")));
+    let most_entries = descriptors.iter().map(|descriptor| descriptor.entries.len()).max().unwrap_or(0);
+    if let Err(too_many) = TooMany::Descriptors.check(descriptors.len()).and(TooMany::Entries.check(most_entries)) {
+        return Ok(refusal(&too_many.to_string()));
     }
     let policy = engine.policy();
     let call =

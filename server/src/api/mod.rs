@@ -4,6 +4,7 @@ pub mod envoy;
 pub mod headers;
 pub mod http;
 pub mod native;
+mod outline;
 
 use std::time::Duration;
 
@@ -45,6 +46,11 @@ impl Method {
 
     /// Takes a bare request message, and returns a framed response.
     pub async fn call(self, engine: &Engine, message: Bytes, patience: Option<Duration>) -> Result<Bytes, Status> {
+        if self != Self::Envoy {
+            outline::check_native(&message)?;
+        } else if let Err(too_many) = outline::check_envoy(&message) {
+            return self.refuse(&too_many.to_string());
+        }
         Ok(match self {
             Self::Envoy => frame(&envoy::should_rate_limit(engine, &decode(message)?, patience).await?),
             Self::ShouldRateLimit => frame(&native::should_rate_limit(engine, &decode(message)?, patience).await?),
@@ -80,6 +86,12 @@ impl From<DecideError> for Status {
             DecideError::TooManyMatches(_) => Self::resource_exhausted(error.to_string()),
             DecideError::Store(_) => Self::unavailable(error.to_string()),
         }
+    }
+}
+
+impl From<outline::TooMany> for Status {
+    fn from(too_many: outline::TooMany) -> Self {
+        Self::invalid_argument(too_many.to_string())
     }
 }
 

@@ -5,11 +5,11 @@ use std::{collections::BTreeMap, time::Duration};
 use tonic::Status;
 use weirgate_proto::v1::{self, AdjustRequest, PermitRequest, ReleaseResponse, RenewResponse, ShouldRateLimitRequest};
 
-use super::{duration, headers};
+use super::{duration, headers, outline::TooMany};
 use crate::{
     engine::{Decision, Engine},
     limit::{Micros, Wait},
-    rules::{Call, Intent, MAX_ATTRIBUTES, PERMIT},
+    rules::{Call, Intent, PERMIT},
 };
 
 type Attributes = BTreeMap<String, String>;
@@ -77,9 +77,7 @@ fn call<'a>(key: &'a str, permit: &'a str, attributes: &'a Attributes, intent: I
     if key.is_empty() && permit.is_empty() && attributes.is_empty() {
         return Err(Status::invalid_argument("the call has no key and no attributes"));
     }
-    if attributes.len() > MAX_ATTRIBUTES {
-        return Err(Status::invalid_argument(format!("a call has at most {MAX_ATTRIBUTES} attributes")));
-    }
+    TooMany::Attributes.check(attributes.len())?;
     let fields = [("key", key), (PERMIT, permit)].into_iter().filter(|(_, value)| !value.is_empty());
     let differs =
         |(name, value): &(&str, &str)| attributes.get(*name).is_some_and(|other| !other.is_empty() && other != value);

@@ -7,8 +7,9 @@ use super::{Effect, Gate, MAX_LOG_LIMIT, Meter, Micros, Step};
 /// The most that one entry records: far past any log's limit, and small enough that running totals stay exact in Lua.
 pub(super) const MAX_ENTRY_AMOUNT: u64 = 1_000_000;
 
-/// The most expired entries that one write removes, so that no call pays for a whole log.
-const TRIM: usize = 64;
+/// A write removes expired entries once there are a few, but never so many that one call pays for a whole log.
+const MIN_TRIM: usize = 4;
+const MAX_TRIM: usize = 64;
 
 /// What a store tells of a log, whose entries are too many to return.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -75,6 +76,10 @@ impl Log {
         self.entries.partition_point(|entry| entry.expires <= now)
     }
 
+    fn stale(&self, now: Micros) -> usize {
+        Some(self.first_live(now)).filter(|&expired| expired >= MIN_TRIM).unwrap_or(0).min(MAX_TRIM)
+    }
+
     /// Each permit counts for one, so a permit's position is its running total.
     fn total_before(&self, index: usize) -> u64 {
         match index {
@@ -96,7 +101,7 @@ impl Log {
         let entry = Entry { expires: expires.max(self.expires()), tag: self.total_before(self.entries.len()) + amount };
         // Debt cannot grow a log for ever: behind this many newer entries, the oldest decides nothing.
         let surplus = (self.entries.len() + 1).saturating_sub(MAX_LOG_LIMIT as usize);
-        let stale = self.first_live(now).min(TRIM).max(surplus);
+        let stale = self.stale(now).max(surplus);
         self.trimmed_total = self.total_before(stale);
         self.entries.drain(..stale);
         self.entries.push_back(entry);
@@ -117,7 +122,7 @@ impl Log {
     }
 
     fn take(&mut self, name: u64, expires: Micros, now: Micros) {
-        for _ in 0..self.first_live(now).min(TRIM) {
+        for _ in 0..self.stale(now) {
             self.remove_permit(0);
         }
         let entry = Entry { expires, tag: name };

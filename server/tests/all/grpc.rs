@@ -65,6 +65,7 @@ fn bad_input_gets_a_clear_error_and_changes_nothing() {
         (with(|request| request.key = "b".into()), Code::InvalidArgument, "differ"),
         (with(|request| request.max_delay = "-1s".parse().ok()), Code::InvalidArgument, "negative"),
         (call(&many, 1), Code::InvalidArgument, "at most 64 attributes"),
+        (call(&many.replace('x', &"x".repeat(100)), 1), Code::InvalidArgument, "at most 64 attributes"),
         (call(&format!("key={}", "x".repeat(3 << 20)), 1), Code::ResourceExhausted, "1 MiB"),
     ] {
         let status = server.decide(request).unwrap_err();
@@ -81,7 +82,9 @@ fn bad_input_gets_a_clear_error_and_changes_nothing() {
     // Envoy would allow a request whose check fails.
     for (descriptors, reason) in [
         (vec![descriptor("key=a"); 257], "256 descriptors"),
+        (vec![descriptor(""); 100_000], "256 descriptors"),
         (vec![descriptor(&many)], "64 entries"),
+        (vec![descriptor(&many); 200], "64 entries"),
         (vec![descriptor(&format!("key={}", "x".repeat(1 << 20)))], "1 MiB"),
     ] {
         let response = server.envoy(request(descriptors)).unwrap();
@@ -95,6 +98,8 @@ fn bad_input_gets_a_clear_error_and_changes_nothing() {
 
     assert_eq!(redis.keys(), [""; 0]);
     assert_eq!(server.ask(&format!("key={}", "x".repeat(1_000_000))).remaining, 8);
+    let most = descriptor(many.split_once(' ').unwrap().1);
+    assert_eq!(remaining(&server.envoy(request(vec![most; 256])).unwrap()), [7; 256]);
 }
 
 async fn connect(server: &Server) -> SendRequest<Bytes> {

@@ -6,20 +6,20 @@
 
 local common = require('common')
 local ADD, REMOVE, RENEW, RECORD, deadline = common.ADD, common.REMOVE, common.RENEW, common.RECORD, common.deadline
-local call, pack, sub, unpack_bytes = redis.call, struct.pack, string.sub, struct.unpack
+local call, format, pack, sub, unpack_bytes = redis.call, string.format, struct.pack, string.sub, struct.unpack
 
 local ENTRY, ENTRY_BYTES, ENTRY_MARK = '>BI7I7I7', 22, string.byte('e')
-local MAX_ENTRIES, TRIM = 10000, 64
--- One command reads a log whole if it has fewer members than this.
-local PAGE, PAGE_END = 8, '7'
+local MAX_ENTRIES, MIN_TRIM, MAX_TRIM = 10000, 4, 64
+-- The first command reads this many members: all of a short log, and a long one's expired entries and first live one.
+local PAGE, PAGE_END = 6, '5'
 
----A log between its `read` and its `write`.
+---A log as this batch has read and changed it.
 ---@class Log
 ---@field key string
 ---@field plan Plan
 ---@field token string a digest of a permit's name (8 bytes), and a nonce (6 bytes)
 ---@field unreadable boolean
----@field page string[] its first members, as far as they are known
+---@field page table<number, string> the members that are known, by rank
 ---@field size number its entries, expired or not
 ---@field first number the rank of its first live entry, from 1
 ---@field expires number when its last entry does
@@ -30,7 +30,12 @@ local PAGE, PAGE_END = 8, '7'
 ---@param rank number from 1
 ---@return number expires, number total_before, number total
 local function entry(log, rank)
-  local member = log.page[rank] or call('ZRANGE', log.key, rank - 1, rank - 1)[1]
+  local member = log.page[rank]
+  if not member then
+    local index = rank == log.size and not log.plan.permits and '-1' or format('%d', rank - 1)
+    member = call('ZRANGE', log.key, index, index)[1]
+    log.page[rank] = member
+  end
   if member and #member == ENTRY_BYTES then
     local mark, expires, before, total = unpack_bytes(ENTRY, member)
     if log.plan.permits then
@@ -54,7 +59,7 @@ end
 ---@param plan Plan
 ---@param token string
 ---@return Log
-local function read(key, plan, token)
+local function fetch(key, plan, token)
   local now = plan.now
   local page = redis.pcall('ZRANGE', key, '0', PAGE_END)
   local size = #page < PAGE and #page or call('ZCARD', key)
@@ -95,6 +100,31 @@ local function read(key, plan, token)
   return log
 end
 
+---@type table<string, Log>
+local fetched = {}
+
+---Time stands still in a batch, so a log is fetched once however many calls reach it.
+---@param key string
+---@param plan Plan
+---@param token string
+---@return Log
+local function read(key, plan, token)
+  local log = fetched[key]
+  if log then
+    log.plan, log.token, log.unreadable = plan, token, false
+  else
+    log = fetch(key, plan, token)
+    fetched[key] = log
+  end
+  return log
+end
+
+---@param log Log
+---@return number how many expired entries to remove
+local function stale_entries(log)
+  return log.first > MIN_TRIM and math.min(log.first - 1, MAX_TRIM) or 0
+end
+
 ---The rank of the first entry whose running total reaches `total`.
 ---@param log Log
 ---@param total number
@@ -121,8 +151,10 @@ end
 ---@param log Log
 ---@param expires number
 local function expire_at(log, expires)
-  log.expires = expires
-  call('PEXPIREAT', log.key, deadline(expires))
+  if expires ~= log.expires then
+    log.expires = expires
+    call('PEXPIREAT', log.key, deadline(expires))
+  end
 end
 
 ---@param log Log
@@ -130,8 +162,8 @@ end
 ---@param expires number
 local function charge(log, amount, expires)
   local key, first, size = log.key, log.first, log.size
-  if first > 1 or size >= MAX_ENTRIES then
-    local stale = math.max(math.min(first - 1, TRIM), size + 1 - MAX_ENTRIES)
+  if first > MIN_TRIM or size >= MAX_ENTRIES then
+    local stale = math.max(stale_entries(log), size + 1 - MAX_ENTRIES)
     if stale >= first then
       local _, _, dropped = entry(log, stale)
       log.used = log.total - dropped
@@ -158,7 +190,8 @@ local function refund(log, amount)
   local expires, before = entry(log, rank)
   call('ZREMRANGEBYRANK', key, rank - 1, '-1')
   call('ZADD', key, '0', pack(ENTRY, ENTRY_MARK, expires, before, total))
-  log.page, log.size, log.total, log.used = {}, rank, total, log.used - amount
+  -- The key may have been empty for a moment, and so have lost its expiry.
+  log.page, log.size, log.total, log.used, log.expires = {}, rank, total, log.used - amount, 0
   expire_at(log, expires)
 end
 
@@ -172,8 +205,8 @@ end
 ---@param expires number
 local function take(log, expires)
   local key, size = log.key, log.size + 1
-  if log.first > 1 then
-    local stale = math.min(log.first - 1, TRIM)
+  local stale = stale_entries(log)
+  if stale > 0 then
     local members = call('ZRANGE', key, '0', stale - 1)
     for index = 1, stale do
       members[stale + index] = by_name(members[index])

@@ -1,0 +1,72 @@
+//! Counts a large request's parts without building them.
+//!
+//! A mebibyte holds half a million empty descriptors, and decoding those would hold up a worker's other calls. Here
+//! each is read as `()`, which takes no memory.
+
+use prost::Message;
+
+use crate::rules::{MAX_ATTRIBUTES, MAX_PARTS};
+
+/// A shorter message is quick to decode, whatever it holds.
+const LARGE_BYTES: usize = 4 << 10;
+
+#[derive(Message)]
+struct Descriptors {
+    #[prost(message, repeated, tag = "2")]
+    descriptors: Vec<()>,
+}
+
+#[derive(Message)]
+struct DescriptorEntries {
+    #[prost(message, repeated, tag = "2")]
+    descriptors: Vec<Entries>,
+}
+
+#[derive(Message)]
+struct Entries {
+    #[prost(message, repeated, tag = "1")]
+    entries: Vec<()>,
+}
+
+/// Every native request has its attributes in the same field.
+#[derive(Message)]
+struct Attributes {
+    #[prost(message, repeated, tag = "4")]
+    attributes: Vec<()>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum TooMany {
+    #[error("a request has at most {MAX_PARTS} descriptors")]
+    Descriptors,
+    #[error("a descriptor has at most {MAX_ATTRIBUTES} entries")]
+    Entries,
+    #[error("a call has at most {MAX_ATTRIBUTES} attributes")]
+    Attributes,
+}
+
+impl TooMany {
+    pub fn check(self, count: usize) -> Result<(), Self> {
+        let most = if matches!(self, Self::Descriptors) { MAX_PARTS } else { MAX_ATTRIBUTES };
+        if count > most { Err(self) } else { Ok(()) }
+    }
+}
+
+/// A malformed message is counted up to its fault, which is left for the real decoding to report.
+fn outline<Outline: Message + Default>(message: &[u8]) -> Outline {
+    let mut outline = Outline::default();
+    if message.len() > LARGE_BYTES {
+        let _ = outline.merge(message);
+    }
+    outline
+}
+
+pub fn check_envoy(message: &[u8]) -> Result<(), TooMany> {
+    TooMany::Descriptors.check(outline::<Descriptors>(message).descriptors.len())?;
+    let descriptors = outline::<DescriptorEntries>(message).descriptors;
+    descriptors.iter().try_for_each(|descriptor| TooMany::Entries.check(descriptor.entries.len()))
+}
+
+pub fn check_native(message: &[u8]) -> Result<(), TooMany> {
+    TooMany::Attributes.check(outline::<Attributes>(message).attributes.len())
+}
