@@ -77,7 +77,7 @@ fn history(is_huge: bool) -> impl Strategy<Value = (Period, Vec<(i64, Vec<Call>)
     let longest = if is_huge { 40_000_000_000_000i64 } else { 3_000_000 };
     let jump = prop_oneof![2 => Just(0), 8 => 0..200_000i64, 2 => 0..longest, 1 => -1_000_000..0i64];
     let call = prop::array::uniform4(prop::option::weighted(0.6, draw(is_huge))).boxed();
-    (period(is_huge), vec((jump, prop_oneof![9 => vec(call.clone(), 1..4), 1 => vec(call, 15..20)]), 40))
+    (period(is_huge), vec((jump, prop_oneof![9 => vec(call.clone(), 1..4), 1 => vec(call, 12..=16)]), 40))
 }
 
 fn check(family: usize, draw: &Draw, shared_period: Period, now: u64) -> Check {
@@ -107,7 +107,7 @@ fn holds_equal(is_huge: bool) {
                     .collect()
             };
             let calls: Vec<_> = calls.iter().map(checks).filter(|checks| !checks.is_empty()).collect();
-            // Calls that are queued in one poll make one batch, in order.
+            // Up to 16 calls that are queued in one poll make one batch, in order.
             let outcomes = runtime.block_on(join_all(calls.iter().map(|checks| store.run(checks, None))));
             for (checks, outcome) in calls.iter().zip(outcomes) {
                 let mut states: Vec<_> =

@@ -12,6 +12,7 @@ use tokio::{
 };
 
 use super::{
+    LANES,
     breaker::Breaker,
     script::{Batch, Reply, SOURCE},
 };
@@ -24,6 +25,8 @@ use crate::{
 const MAX_BATCH_WEIGHT: usize = 256;
 /// A step on a log takes about this many times as long.
 const LOG_WEIGHT: usize = 2;
+/// A lane takes its share of the waiting calls, but at least this many, over which to spread a script's fixed cost.
+const MIN_SHARE: usize = 16;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// Connecting takes several round trips, so it gets longer than a short `--store-timeout` would give it.
 const MIN_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -129,14 +132,15 @@ impl Lane {
         }
     }
 
-    /// Waits for one call, and takes along those that are already waiting. It never waits for more.
+    /// Waits for one call, and takes along its share of those already waiting. It never waits for more.
     async fn gather(&mut self) -> bool {
         self.batch.clear();
         let mut queue = self.queue.lock().await;
-        let mut weight = 0;
-        while weight < MAX_BATCH_WEIGHT {
+        let (mut weight, mut share) = (0, MIN_SHARE);
+        while weight < MAX_BATCH_WEIGHT && self.jobs.len() < share {
             let job = if self.jobs.is_empty() { queue.recv().await } else { queue.try_recv().ok() };
             let Some(job) = job else { break };
+            share = share.max(queue.len() / LANES);
             if !job.answer.is_closed() {
                 let is_log = |check: &&Check| matches!(check.step.meter, Meter::Log { .. } | Meter::Permits { .. });
                 weight += job.checks.len() + (LOG_WEIGHT - 1) * job.checks.iter().filter(is_log).count();

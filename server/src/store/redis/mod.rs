@@ -16,8 +16,9 @@ pub use address::RedisAddress;
 use breaker::Breaker;
 use lane::{Job, Lane};
 
-/// With two scripts in flight, Redis runs one while the worker answers the other's calls and gathers the next.
-const LANES: usize = 2;
+/// Scripts in flight, so that Redis runs one while the worker answers another's calls and gathers the next. With only
+/// two, their replies tend to arrive together, and Redis and the worker then take turns at being idle.
+const LANES: usize = 4;
 const MAX_QUEUED_CALLS: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
