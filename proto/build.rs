@@ -1,11 +1,26 @@
-use std::{env, error::Error, fs, path::PathBuf};
+use std::{env, error::Error, fs, io, path::PathBuf};
 
 use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = protox::compile(["weirgate/v1/rate_limiter.proto", "envoy/service/ratelimit/v3/rls.proto"], ["proto"])?;
-    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), files.encode_to_vec())?;
-    tonic_prost_build::configure().build_server(false).bytes(".envoy").btree_map(".").compile_fds(files)?;
+    let reflected = [
+        ("descriptors.bin", &["weirgate/v1/rate_limiter.proto", "envoy/service/ratelimit/v3/rls.proto"][..]),
+        ("admin_descriptors.bin", &["weirgate/v1/admin.proto"]),
+    ];
+    for (name, files) in reflected {
+        fs::write(PathBuf::from(env::var("OUT_DIR")?).join(name), protox::compile(files, ["proto"])?.encode_to_vec())?;
+    }
+    let files = protox::compile(proto_files("proto".into())?, ["proto"])?;
+    tonic_prost_build::configure().bytes(".envoy").btree_map(".").compile_fds(files)?;
     Ok(())
+}
+
+fn proto_files(path: PathBuf) -> io::Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path]);
+    }
+    let mut files = fs::read_dir(path)?.map(|entry| proto_files(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    files.sort();
+    Ok(files.concat())
 }

@@ -6,9 +6,13 @@ pub mod v1 {
 
     pub const SERVICE: &str = "weirgate.v1.RateLimiter";
     pub const SHOULD_RATE_LIMIT: &str = "/weirgate.v1.RateLimiter/ShouldRateLimit";
+    pub const SHOULD_RATE_LIMIT_BATCH: &str = "/weirgate.v1.RateLimiter/ShouldRateLimitBatch";
     pub const ADJUST: &str = "/weirgate.v1.RateLimiter/Adjust";
     pub const RENEW: &str = "/weirgate.v1.RateLimiter/Renew";
     pub const RELEASE: &str = "/weirgate.v1.RateLimiter/Release";
+
+    /// The most calls in one `BatchRequest`.
+    pub const MAX_BATCH_CALLS: usize = 1000;
 }
 
 /// Envoy's rate-limit protocol, `envoy.service.ratelimit.v3`.
@@ -21,3 +25,6 @@ pub mod envoy {
 
 /// An encoded `FileDescriptorSet` of both APIs, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+
+/// The same for the admin API.
+pub const ADMIN_DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("admin_descriptors");

@@ -1,10 +1,12 @@
 //! The APIs. Wire types stop here.
 
+pub mod admin;
 pub mod envoy;
 pub mod headers;
 pub mod http;
 pub mod native;
 mod outline;
+pub mod reference;
 
 use std::time::Duration;
 

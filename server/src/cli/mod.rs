@@ -1,6 +1,8 @@
 //! The `weirgate` command.
 
 mod ask;
+mod ratelimit;
+mod redis;
 mod serve;
 
 use std::{
@@ -30,12 +32,16 @@ enum Command {
     Ask(ask::Ask),
     /// Check a rules file or folder. Exits 0 if valid, and 1 if not.
     Check { path: PathBuf },
+    /// Run the server in place of envoyproxy/ratelimit, with that service's environment variables and ports.
+    Ratelimit,
     /// Print the JSON Schema of a rules file, for editors.
     Schema,
 }
 
 pub fn run() -> ExitCode {
-    let (result, failure) = match Cli::parse().command {
+    let is_named_ratelimit = std::env::args_os().next().is_some_and(|path| Path::new(&path).ends_with("ratelimit"));
+    let (result, failure) = match if is_named_ratelimit { Command::Ratelimit } else { Cli::parse().command } {
+        Command::Ratelimit => (ratelimit::run(), 1),
         Command::Serve(serve) => (serve.run(), 1),
         Command::Ask(ask) => (ask.run(), 2),
         Command::Check { path } => (check(&path), 1),

@@ -18,6 +18,7 @@ pub fn decide<'a>(
     checks: &mut [Check],
     memory: &MemoryStore,
     error: StoreError,
+    _instances: u64,
 ) -> Result<(), StoreError> {
     let policy = |charge: &Charge| charge.rule.on_store_failure;
     if charges.iter().any(|charge| policy(charge) == FailurePolicy::Error && !charge.rule.shadow) {

@@ -105,7 +105,8 @@ impl Engine {
                 Ok(outcome) => decision.add_verdicts(verdicts(charges, &checks, &outcome)),
                 Err(error) => {
                     tallies.degraded(charges);
-                    fallback::decide(&mut decision, charges, &mut checks, memory, error)?;
+                    let instances = self.redis.as_ref().map_or(1, RedisStore::instances);
+                    fallback::decide(&mut decision, charges, &mut checks, memory, error, instances)?;
                 }
             }
         }

@@ -84,6 +84,10 @@ impl Policy {
         Self { tallies: rules.domains().into_iter().map(tallies).collect(), rules }
     }
 
+    pub fn domain(&self, name: &str) -> Option<&Domain> {
+        self.rules.domain(name)
+    }
+
     /// The tallies, in Prometheus's text format.
     pub fn render_metrics(&self) -> String {
         let recorder = PrometheusBuilder::new().build_recorder();

@@ -29,6 +29,19 @@ pub type Micros = u64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(pub u128);
 
+impl Key {
+    pub const TAGS: u8 = 64;
+
+    /// Counters with one tag are on one shard of a cluster.
+    pub fn tag(self) -> u8 {
+        self.0.to_be_bytes()[0] % Self::TAGS
+    }
+
+    pub fn with_tag(self, tag: u8) -> Self {
+        Self(self.0 ^ u128::from(self.tag() ^ tag) << 120)
+    }
+}
+
 pub const SECOND: Micros = 1_000_000;
 
 /// The largest limit. Sums of a few such amounts stay exact in Lua, whose integers end at 2^53.

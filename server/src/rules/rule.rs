@@ -6,7 +6,10 @@ use foldhash::HashMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::matching::{AttributeId, RuleSeed, Tree, Vocabulary};
+use super::{
+    Call, ForwardAuth, Selection, TooManyMatches,
+    matching::{AttributeId, RuleSeed, Tree, Vocabulary},
+};
 use crate::limit::{Algorithm, Quota, Share};
 
 pub const DEFAULT_DOMAIN: &str = "default";
@@ -38,9 +41,18 @@ pub struct Domain {
     pub id: usize,
     pub name: Arc<str>,
     pub rules: Vec<Rule>,
+    pub forward_auth: ForwardAuth,
+    /// The attribute whose value picks the cluster hash tag of the counters that it is part of.
+    pub(super) shard_by: Option<AttributeId>,
     pub(super) vocabulary: Vocabulary,
     pub(super) applicable: Tree,
     pub(super) exempt: Tree,
+}
+
+impl Domain {
+    pub fn select(&self, call: &Call) -> Result<Selection<'_>, TooManyMatches> {
+        self.select_native(call)
+    }
 }
 
 pub struct Rule {
@@ -51,6 +63,7 @@ pub struct Rule {
     pub on_store_failure: FailurePolicy,
     pub shadow: bool,
     pub jitter: Share,
+    pub accuracy: Accuracy,
     pub(super) algorithm: Algorithm,
     pub(super) seed: RuleSeed,
     /// In the order of their names, so that reordering them in the file keeps the counters.
@@ -115,4 +128,14 @@ pub(super) enum ChargeMode {
     Allowed,
     /// The cost is recorded even when the call is denied.
     Always,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Accuracy {
+    /// Every call is decided by the store.
+    #[default]
+    Exact,
+    /// A hot key is served from tokens that the instance has taken ahead.
+    Leased,
 }

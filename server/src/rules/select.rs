@@ -41,7 +41,7 @@ pub struct Selection<'a> {
 }
 
 impl Domain {
-    pub fn select(&self, call: &Call) -> Result<Selection<'_>, TooManyMatches> {
+    pub(super) fn select_native(&self, call: &Call) -> Result<Selection<'_>, TooManyMatches> {
         let observed = Observed::new(&self.vocabulary, call);
         let mut selection = Selection { charges: Vec::with_capacity(call.parts.len()), ..Selection::default() };
         let mut matches = 0;
@@ -77,7 +77,11 @@ impl Domain {
                     }
                     None => Cow::Borrowed(&allowance.quota),
                 };
-                selection.charges.push(Charge::new(rule, quota, demand, &view, index));
+                let mut charge = Charge::new(rule, quota, demand, &view, index);
+                if let Some(value) = self.shard_by.filter(|by| rule.per.contains(by)).and_then(|by| view.value(by)) {
+                    charge.key = charge.key.with_tag(value.tag());
+                }
+                selection.charges.push(charge);
             }
         }
         if call.parts.len() > 1 {

@@ -3,6 +3,7 @@
 //! The calling thread accepts connections, serves HTTP and does the upkeep. Each worker thread serves its own gRPC
 //! connections on its own runtime, with its own link to Redis.
 
+pub mod admin;
 mod grpc;
 mod http;
 mod reload;
@@ -10,6 +11,7 @@ mod socket;
 mod standard;
 mod unary;
 mod worker;
+pub mod xds;
 
 use std::{net::SocketAddr, num::NonZero, path::PathBuf, sync::Arc, time::Duration};
 

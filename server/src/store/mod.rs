@@ -2,6 +2,7 @@
 
 mod clock;
 mod memory;
+pub mod overrides;
 mod redis;
 
 pub use self::redis::{RedisAddress, RedisStore, StoreError};

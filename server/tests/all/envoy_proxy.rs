@@ -4,7 +4,6 @@ use std::{
     fs,
     io::{BufRead, BufReader, Write},
     net::{TcpListener, TcpStream},
-    process::Command,
     sync::mpsc::{self, Receiver},
     thread,
 };
@@ -13,19 +12,18 @@ use serde_json::Value;
 
 use crate::support::{
     PATIENCE,
+    envoy::Envoy,
     http::{self, Response},
-    process::Process,
     redis::Redis,
     repository,
     requests::{call, secs},
     server::Server,
-    wait_for, wait_until,
+    wait_until,
 };
 
 struct Edge {
-    addr: String,
+    envoy: Envoy,
     server: Server,
-    _envoy: Process,
     _redis: Redis,
 }
 
@@ -62,30 +60,12 @@ impl Edge {
         // Failing open would hide a broken service from the test.
         let config = config
             .replace("timeout: 0.1s", "timeout: 60s")
-            .replace("failure_mode_deny: false", "failure_mode_deny: true")
-            + "admin: {address: {socket_address: {address: 127.0.0.1, port_value: 0}}}\n";
-        let mut command = Command::new(repository("target/envoy/envoy/_bin/envoy"));
-        command.args([
-            "--disable-hot-restart",
-            "--concurrency",
-            "2",
-            "--admin-address-path",
-            "admin",
-            "--config-yaml",
-            &config,
-        ]);
-        let mut envoy = Process::start(&mut command, tempfile::tempdir().unwrap());
-        let admin = envoy
-            .wait_for_start(|envoy| envoy.read("stderr").contains("starting workers").then(|| envoy.read("admin")))
-            .unwrap();
-        let addr = wait_for("Envoy's listener", || {
-            Some(http::get(&admin, "/listeners", b"").body.split_once("edge::")?.1.lines().next()?.to_owned())
-        });
-        (Self { addr, server, _envoy: envoy, _redis: redis }, held)
+            .replace("failure_mode_deny: false", "failure_mode_deny: true");
+        (Self { envoy: Envoy::start(&config), server, _redis: redis }, held)
     }
 
     fn get(&self, path: &str, headers: &[u8]) -> Response {
-        http::get(&self.addr, path, headers)
+        self.envoy.get(path, headers)
     }
 
     fn remaining(&self, attributes: &str) -> u64 {
@@ -160,7 +140,7 @@ fn a_permit_is_released_when_its_own_stream_ends() {
     let (edge, held) = Edge::start("100/min");
     // Every request claims the same id, to show that a caller cannot release another's permit.
     let report =
-        || http::get(&edge.addr, "/reports", b"x-api-key: k\r\nx-tenant: acme\r\nx-request-id: same\r\n").status;
+        || http::get(&edge.envoy.addr, "/reports", b"x-api-key: k\r\nx-tenant: acme\r\nx-request-id: same\r\n").status;
     thread::scope(|scope| {
         let start = || (scope.spawn(report), held.recv_timeout(PATIENCE).unwrap());
         let finish = |(client, socket): (thread::ScopedJoinHandle<u16>, TcpStream)| {

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use indexmap::IndexMap;
 
 use super::{
-    RulesError, Source,
+    ForwardAuth, RulesError, Source,
     document::{Document, RuleSpec, When},
     error::{Mistake, check_not_pasted},
     quota::Quotas,
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::rules::{
     DEFAULT_DOMAIN, Domain, HeaderStyle, Rule, RuleSet,
-    matching::{Conditions, Pattern, RuleSeed, Tree, Vocabulary, canonical_name},
+    matching::{AttributeId, Conditions, Pattern, RuleSeed, Tree, Vocabulary, canonical_name},
 };
 
 const MAX_NAME_CHARS: usize = 200;
@@ -39,8 +39,7 @@ fn add_file<'a>(drafts: &mut IndexMap<String, Draft<'a>>, source: &'a Source) ->
     let text = yaml::decode(&source.bytes)?;
     let documents = yaml::parse_documents::<Document>(&text).map_err(|mistake| mistake.noting_invisible(&text))?;
     // A file that is being rewritten in place is empty for a moment, and must not then drop its limits.
-    let is_blank = |each: &Document| each.rules.is_none() && each.exempt.is_empty() && each.headers.get().is_none();
-    if documents.is_empty() || documents.iter().any(is_blank) {
+    if documents.is_empty() || documents.iter().any(Document::is_blank) {
         return Err(Mistake { line: 1, message: format!("the file is empty of rules; {ADD_RULES}") });
     }
     for document in &documents {
@@ -59,11 +58,37 @@ struct Origin<'file, 'a> {
     text: &'a str,
 }
 
+/// A field of a whole domain, with the file that sets it.
+struct Setting<'file, T>(Option<(T, &'file str)>);
+
+impl<'file, T: PartialEq> Setting<'file, T> {
+    fn read<Spec>(
+        &mut self,
+        name: &str,
+        field: &Optional<Spec>,
+        file: &'file str,
+        compile: impl FnOnce(&At<Spec>) -> Result<T, Mistake>,
+    ) -> Result<(), Mistake> {
+        let Some(value) = field.0.as_ref().map(compile).transpose()? else { return Ok(()) };
+        if let Some((_, other)) = self.0.as_ref().filter(|(earlier, _)| *earlier != value) {
+            field.refuse(format!("{other} sets other `{name}` for this domain; set them in one place"))?;
+        }
+        self.0 = Some((value, file));
+        Ok(())
+    }
+
+    fn value(self) -> Option<T> {
+        self.0.map(|(value, _)| value)
+    }
+}
+
 /// A domain that more files may still add to.
 struct Draft<'file> {
     first_file: &'file str,
     has_rules_list: bool,
-    headers: Option<(HeaderStyle, &'file str)>,
+    headers: Setting<'file, HeaderStyle>,
+    shard_by: Setting<'file, AttributeId>,
+    forward_auth: Setting<'file, ForwardAuth>,
     vocabulary: Vocabulary,
     /// Each with its own header style, if it has one.
     rules: Vec<(Rule, Option<HeaderStyle>)>,
@@ -77,7 +102,9 @@ impl<'file> Draft<'file> {
         Self {
             first_file,
             has_rules_list: false,
-            headers: None,
+            headers: Setting(None),
+            shard_by: Setting(None),
+            forward_auth: Setting(None),
             vocabulary: Vocabulary::new(),
             rules: Vec::new(),
             conditions: Vec::new(),
@@ -87,12 +114,12 @@ impl<'file> Draft<'file> {
     }
 
     fn add_document(&mut self, document: &Document, origin: &Origin<'file, '_>) -> Result<(), Mistake> {
-        if let Some(style) = document.headers.word()
-            && let Some((other, file)) = self.headers.replace((style, origin.file))
-            && other != style
-        {
-            document.headers.refuse(format!("{file} sets other `headers` for this domain; set them in one place"))?;
-        }
+        self.headers.read("headers", &document.headers, origin.file, |style| Ok(style.value.0))?;
+        self.shard_by.read("shard_by", &document.shard_by, origin.file, |name| {
+            Ok(self.vocabulary.present(checked_attribute(&At { value: &name.value, line: name.line })?))
+        })?;
+        self.forward_auth
+            .read("forward_auth", &document.forward_auth, origin.file, |spec| ForwardAuth::new(spec, origin.text))?;
         for when in &document.exempt {
             let conditions = self.when(when, origin.text)?;
             self.exempt.push(conditions);
@@ -131,6 +158,7 @@ impl<'file> Draft<'file> {
             on_store_failure: spec.on_store_failure.word().unwrap_or_default(),
             shadow: spec.shadow.get() == Some(&true),
             jitter: spec.jitter.get().map(|percent| percent.0).unwrap_or_default(),
+            accuracy: spec.accuracy.word().unwrap_or_default(),
             algorithm: quotas.algorithm,
             per,
             allowance: quotas.own,
@@ -167,13 +195,24 @@ impl<'file> Draft<'file> {
             return Err(RulesError::in_file(self.first_file, format!("the domain `{name}` has no rules; {ADD_RULES}")));
         }
         self.vocabulary.seal();
-        let domain_style = self.headers.map(|(style, _)| style);
+        let domain_style = self.headers.value();
+        if let Some((attribute, file)) = self.shard_by.0
+            && !self.rules.is_empty()
+            && !self.rules.iter().any(|(rule, _)| rule.per.contains(&attribute))
+        {
+            return Err(RulesError::in_file(
+                file,
+                "no rule has the `shard_by` attribute in its `per`; name one that does, or remove it",
+            ));
+        }
         let styled =
             |(rule, style): (Rule, Option<_>)| Rule { headers: style.or(domain_style).unwrap_or_default(), ..rule };
         Ok(Domain {
             id,
             name,
             rules: self.rules.into_iter().map(styled).collect(),
+            forward_auth: self.forward_auth.value().unwrap_or_default(),
+            shard_by: self.shard_by.value(),
             vocabulary: self.vocabulary,
             applicable: Tree::new(self.conditions),
             exempt: Tree::new(self.exempt),
@@ -191,7 +230,7 @@ fn checked_name(name: &At<String>) -> Result<&str, Mistake> {
     Err(name.mistake(format!("a name has 1 to {MAX_NAME_CHARS} characters, and no backslash or control character")))
 }
 
-fn checked_attribute<'a>(name: &At<&'a str>) -> Result<&'a str, Mistake> {
+pub(super) fn checked_attribute<'a>(name: &At<&'a str>) -> Result<&'a str, Mistake> {
     check_not_pasted(name.value).map_err(|message| name.mistake(message))?;
     if name.value.is_empty() || name.value.contains(|c: char| c == ',' || c.is_whitespace()) {
         let message =

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     limit::Algorithm,
-    rules::rule::{ChargeMode, FailurePolicy, HeaderStyle},
+    rules::rule::{Accuracy, ChargeMode, FailurePolicy, HeaderStyle},
 };
 
 /// The JSON Schema of a rules file, for editors.
@@ -34,8 +34,22 @@ pub struct Document {
     /// Calls that no rule applies to. Each item is like a `when`.
     #[serde(default)]
     pub exempt: Vec<At<When>>,
+    /// On Redis Cluster, counters that share this attribute's value share a shard, so that a call on them is atomic.
+    #[serde(default)]
+    pub shard_by: Optional<String>,
+    /// How a gateway's request to /v1/auth/DOMAIN becomes a call.
+    #[serde(default)]
+    pub forward_auth: Optional<ForwardAuthSpec>,
     /// A call must pass every rule that applies to it.
     pub rules: Option<Vec<At<RuleSpec>>>,
+}
+
+impl Document {
+    pub fn is_blank(&self) -> bool {
+        let has_settings =
+            self.headers.get().is_some() || self.shard_by.get().is_some() || self.forward_auth.get().is_some();
+        self.rules.is_none() && self.exempt.is_empty() && !has_settings
+    }
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -88,6 +102,24 @@ pub struct RuleSpec {
     /// What answers while Redis does not; local if absent.
     #[serde(default)]
     pub on_store_failure: Optional<Word<FailurePolicy>>,
+    /// Whether a token bucket's hot keys may be served from tokens taken ahead; exact if absent.
+    #[serde(default)]
+    pub accuracy: Optional<Word<Accuracy>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "ForwardAuth")]
+pub struct ForwardAuthSpec {
+    /// Attributes to add to ip, method and path, each with the header that it comes from.
+    #[serde(default)]
+    pub attributes: BTreeMap<String, At<String>>,
+    /// The addresses or CIDRs whose forwarded headers are believed; loopback if absent.
+    #[serde(default)]
+    pub trusted_proxies: Optional<Texts>,
+    /// The status of a denial; 429 if absent.
+    #[serde(default)]
+    pub deny_status: Optional<u16>,
 }
 
 #[derive(Deserialize, JsonSchema)]

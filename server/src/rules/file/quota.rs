@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     limit::{Algorithm, Period, Quota, Rate, Share, Unit},
-    rules::rule::{Allowance, ChargeMode},
+    rules::rule::{Accuracy, Allowance, ChargeMode},
 };
 
 pub struct Quotas {
@@ -52,6 +52,14 @@ fn check_options(spec: &RuleSpec, algorithm: Algorithm) -> Result<(), Mistake> {
     if algorithm != Algorithm::FixedWindow {
         spec.timezone
             .refuse("only fixed windows follow the calendar; remove `timezone`, or set `algorithm: fixed_window`")?;
+    }
+    if spec.accuracy.word() == Some(Accuracy::Leased) {
+        if algorithm != Algorithm::TokenBucket {
+            spec.accuracy
+                .refuse("only a token bucket can be leased; remove `accuracy`, or set `algorithm: token_bucket`")?;
+        } else if spec.charge.word() == Some(ChargeMode::Always) || spec.shadow.get() == Some(&true) {
+            spec.accuracy.refuse("a rule with `shadow` or `charge: always` cannot be leased; remove `accuracy`")?;
+        }
     }
     if matches!(spec.cost.get(), Some(Count(0))) {
         spec.cost.refuse("`cost` must be at least 1; to count without denying, set `shadow: true`")?;

@@ -37,6 +37,11 @@ impl Counted {
         }
     }
 
+    /// The hash tag of the counters that are sharded by this value.
+    pub fn tag(&self) -> u8 {
+        Key(leading_bits(Sha256::new_with_prefix(&self.0))).tag()
+    }
+
     pub(super) fn permit(&self) -> Option<u64> {
         (self.0[0] != 0).then(|| (leading_bits(Sha256::new_with_prefix(&self.0)) >> 64) as u64)
     }

@@ -53,6 +53,10 @@ impl RedisStore {
         Self { queue, breaker, timeout }
     }
 
+    pub fn instances(&self) -> u64 {
+        1
+    }
+
     /// Waits for at most the store's timeout, or `patience` if that is shorter.
     pub async fn run(&self, checks: &[Check], patience: Option<Duration>) -> Result<Outcome, StoreError> {
         if self.breaker.is_open() {

@@ -39,7 +39,7 @@ const UNBOUNDED: u64 = 1 << 53;
 /// `wg1:{TT}DIGEST`: the format's version, one of 64 cluster hash tags, and the key in base64url.
 pub fn key_name(key: Key) -> [u8; 30] {
     let digest = key.0.to_be_bytes();
-    let tag = digest[0] % 64;
+    let tag = key.tag();
     let mut name = *b"wg1:{00}______________________";
     name[5] += tag / 10;
     name[6] += tag % 10;

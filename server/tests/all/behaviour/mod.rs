@@ -1,22 +1,5 @@
 //! One suite of behaviour, run on both stores, on a clock that each test sets.
 
-/// Turns functions that take a `Store` into a test for each store.
-macro_rules! on_both_stores {
-    ($($test:ident),* $(,)?) => {$(
-        mod $test {
-            #[test]
-            fn memory() {
-                super::$test(crate::support::world::Store::Memory);
-            }
-
-            #[test]
-            fn redis() {
-                super::$test(crate::support::world::Store::Redis);
-            }
-        }
-    )*};
-}
-
 mod adjustments;
 mod buckets;
 mod concurrency;

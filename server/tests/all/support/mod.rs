@@ -1,6 +1,9 @@
 //! Real parts for tests to start, and short ways to talk to them.
 
+pub mod certificates;
+pub mod envoy;
 pub mod http;
+pub mod load;
 pub mod process;
 pub mod redis;
 pub mod requests;
@@ -41,6 +44,11 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 
 pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// A program that `scripts/test` installs under `target/tools`, by its conda-forge package.
+pub fn tool(package: &str, program: &str) -> PathBuf {
+    repository("target/tools").join(package).join("bin").join(program)
 }
 
 pub fn compile(yaml: impl Into<Vec<u8>>) -> Result<RuleSet, RulesError> {

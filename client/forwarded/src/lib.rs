@@ -1,0 +1,1 @@
+//! Finds a caller's address behind trusted proxies.

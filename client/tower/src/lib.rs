@@ -1,0 +1,1 @@
+//! A rate-limiting layer for axum, hyper and tonic servers that asks Weirgate.

@@ -1,0 +1,1 @@
+//! `weirgate.v1.Admin`.

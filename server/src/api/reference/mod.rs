@@ -1,0 +1,1 @@
+//! envoyproxy/ratelimit's answers, endpoints and statistics.

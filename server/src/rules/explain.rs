@@ -1,0 +1,1 @@
+//! Why each rule does or does not apply to a call.

@@ -1,0 +1,1 @@
+//! Where run-time overrides are kept.

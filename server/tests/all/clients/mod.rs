@@ -1,0 +1,1 @@
+//! The client and the tower layer, against a real server.

@@ -1,0 +1,1 @@
+//! Redis as it is in production: replicated, sharded, secured and failing.

@@ -1,0 +1,1 @@
+//! Listeners: TLS, limits, rollouts and odd peers.

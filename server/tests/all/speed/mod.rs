@@ -1,0 +1,1 @@
+//! The shortcuts that keep calls off Redis, and batches.

@@ -1,0 +1,1 @@
+//! Steady calls in the background.
