@@ -1,6 +1,7 @@
 //! The APIs. Wire types stop here.
 
 pub mod admin;
+mod batch;
 pub mod envoy;
 pub mod headers;
 pub mod http;
@@ -29,6 +30,7 @@ pub const FRAME_PREFIX_BYTES: usize = 5;
 pub enum Method {
     Envoy,
     ShouldRateLimit,
+    Batch,
     Adjust,
     Renew,
     Release,
@@ -39,6 +41,7 @@ impl Method {
         Some(match path {
             proto::envoy::SHOULD_RATE_LIMIT => Self::Envoy,
             proto::v1::SHOULD_RATE_LIMIT => Self::ShouldRateLimit,
+            proto::v1::SHOULD_RATE_LIMIT_BATCH => Self::Batch,
             proto::v1::ADJUST => Self::Adjust,
             proto::v1::RENEW => Self::Renew,
             proto::v1::RELEASE => Self::Release,
@@ -56,6 +59,8 @@ impl Method {
         Ok(match self {
             Self::Envoy => frame(&envoy::should_rate_limit(engine, &decode(message)?, patience).await?),
             Self::ShouldRateLimit => frame(&native::should_rate_limit(engine, &decode(message)?, patience).await?),
+            // Boxed, so that the future of every other call stays small.
+            Self::Batch => frame(&Box::pin(batch::should_rate_limit(engine, message, patience)).await?),
             Self::Adjust => frame(&native::adjust(engine, &decode(message)?, patience).await?),
             Self::Renew => frame(&native::renew(engine, &decode(message)?, patience).await?),
             Self::Release => frame(&native::release(engine, &decode(message)?, patience).await?),

@@ -4,6 +4,7 @@
 //! each is read as `()`, which takes no memory.
 
 use prost::Message;
+use weirgate_proto::v1::MAX_BATCH_CALLS;
 
 use crate::rules::{MAX_ATTRIBUTES, MAX_PARTS};
 
@@ -35,6 +36,12 @@ struct Attributes {
     attributes: Vec<()>,
 }
 
+#[derive(Message)]
+struct Calls {
+    #[prost(message, repeated, tag = "1")]
+    calls: Vec<()>,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum TooMany {
     #[error("a request has at most {MAX_PARTS} descriptors")]
@@ -43,11 +50,17 @@ pub enum TooMany {
     Entries,
     #[error("a call has at most {MAX_ATTRIBUTES} attributes")]
     Attributes,
+    #[error("a batch has at most {MAX_BATCH_CALLS} calls")]
+    Calls,
 }
 
 impl TooMany {
     pub fn check(self, count: usize) -> Result<(), Self> {
-        let most = if matches!(self, Self::Descriptors) { MAX_PARTS } else { MAX_ATTRIBUTES };
+        let most = match self {
+            Self::Descriptors => MAX_PARTS,
+            Self::Entries | Self::Attributes => MAX_ATTRIBUTES,
+            Self::Calls => MAX_BATCH_CALLS,
+        };
         if count > most { Err(self) } else { Ok(()) }
     }
 }
@@ -69,4 +82,8 @@ pub fn check_envoy(message: &[u8]) -> Result<(), TooMany> {
 
 pub fn check_native(message: &[u8]) -> Result<(), TooMany> {
     TooMany::Attributes.check(outline::<Attributes>(message).attributes.len())
+}
+
+pub fn check_batch(message: &[u8]) -> Result<(), TooMany> {
+    TooMany::Calls.check(outline::<Calls>(message).calls.len())
 }

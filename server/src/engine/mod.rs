@@ -77,6 +77,11 @@ impl Engine {
         self.shared.policy()
     }
 
+    /// Without Redis, a decision never waits.
+    pub fn has_redis(&self) -> bool {
+        self.redis.is_some()
+    }
+
     /// `patience` is how long the caller can wait for the store.
     pub async fn decide<'a>(
         &self,

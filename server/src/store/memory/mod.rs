@@ -1,6 +1,7 @@
 //! Counters in this process, shared by its workers and bounded in number.
 
 mod shard;
+mod slots;
 
 use std::{
     hash::BuildHasher,

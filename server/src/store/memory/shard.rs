@@ -5,6 +5,7 @@ use std::{hash::BuildHasher, mem};
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
+use super::slots::Slots;
 use crate::{
     limit::{Gate, Key, Micros, Reading, State},
     store::Check,
@@ -17,13 +18,21 @@ const FULL: u16 = 255;
 struct Slot {
     key: Key,
     state: State,
+}
+
+/// A hash table is up to half empty, so it holds only these six bytes, and the counters lie densely beside it.
+#[derive(Clone, Copy)]
+#[repr(Rust, packed(2))]
+struct Entry {
+    slot: u32,
     /// How much a caller would gain if this were dropped: the share used, out of `FULL`, plus one for each denial
     /// since it was last admitted. New keys therefore never outrank a caller who is being denied.
     worth: u16,
 }
 
 pub struct Shard {
-    slots: HashTable<Slot>,
+    index: HashTable<Entry>,
+    slots: Slots<Slot>,
     hasher: RandomState,
     capacity: usize,
     /// No counter expires before this.
@@ -32,17 +41,18 @@ pub struct Shard {
 
 impl Shard {
     pub fn new(capacity: usize) -> Self {
-        Self { slots: HashTable::new(), hasher: RandomState::default(), capacity, earliest_expiry: Micros::MAX }
+        let (index, slots, hasher) = (HashTable::new(), Slots::new(), RandomState::default());
+        Self { index, slots, hasher, capacity: capacity.min(u32::MAX as usize), earliest_expiry: Micros::MAX }
     }
 
     pub fn len(&self) -> usize {
-        self.slots.len()
+        self.index.len()
     }
 
     /// Lends out a counter's state until `put`.
     pub fn take(&mut self, key: Key) -> State {
-        let slot = self.slots.find_mut(self.hasher.hash_one(key), |slot| slot.key == key);
-        slot.map(|slot| mem::take(&mut slot.state)).unwrap_or_default()
+        let entry = self.index.find(self.hasher.hash_one(key), |entry| self.slots[entry.slot].key == key);
+        entry.map(|entry| mem::take(&mut self.slots[entry.slot].state)).unwrap_or_default()
     }
 
     /// Returns whether a live counter had to make room.
@@ -60,32 +70,48 @@ impl Shard {
             self.earliest_expiry = self.earliest_expiry.min(state.expires());
         }
         let hash = self.hasher.hash_one(key);
-        match self.slots.find_entry(hash, |slot| slot.key == key) {
-            Ok(mut entry) if is_live => *entry.get_mut() = Slot { key, state, worth: worth(entry.get().worth) },
-            Ok(entry) => drop(entry.remove()),
-            Err(_) if is_live => {
+        match self.index.find_mut(hash, |entry| self.slots[entry.slot].key == key) {
+            Some(entry) if is_live => (self.slots[entry.slot].state, entry.worth) = (state, worth(entry.worth)),
+            Some(&mut Entry { slot, .. }) => self.remove(slot),
+            None if is_live => {
                 // The new counter always gets a place, or a full store would stop counting new callers.
-                let evicted = self.slots.len() >= self.capacity && self.evict(now);
-                let slot = Slot { key, state, worth: worth(FULL).min(FULL) };
-                self.slots.insert_unique(hash, slot, |slot| self.hasher.hash_one(slot.key));
+                let evicted = self.len() >= self.capacity && self.evict(now);
+                let entry = Entry { slot: self.slots.len(), worth: worth(FULL).min(FULL) };
+                self.slots.push(Slot { key, state });
+                self.index.insert_unique(hash, entry, |entry| self.hasher.hash_one(self.slots[entry.slot].key));
                 return evicted;
             }
-            Err(_) => {}
+            None => {}
         }
         false
     }
 
+    /// The last counter moves into the gap.
+    fn remove(&mut self, slot: u32) {
+        if let Ok(entry) = self.index.find_entry(self.hasher.hash_one(self.slots[slot].key), |entry| entry.slot == slot)
+        {
+            entry.remove();
+        }
+        let Some(last) = self.slots.pop() else { return };
+        let last_slot = self.slots.len();
+        if let Some(entry) = self.index.find_mut(self.hasher.hash_one(last.key), |entry| entry.slot == last_slot) {
+            (entry.slot, self.slots[slot]) = (slot, last);
+        }
+    }
+
     fn evict(&mut self, now: Micros) -> bool {
-        let rank = |slot: &Slot| match &slot.state {
+        let rank = |entry: &Entry| match &self.slots[entry.slot].state {
             // It is lent out to this very call.
             State::Empty => (true, u16::MAX),
-            state => (state.expires() > now, slot.worth),
+            state => (state.expires() > now, entry.worth),
         };
-        let first = fastrand::usize(..self.slots.num_buckets());
-        let buckets = (first..self.slots.num_buckets()).chain(0..first);
-        let sample = buckets.filter_map(|bucket| Some((rank(self.slots.get_bucket(bucket)?), bucket))).take(SAMPLE);
-        let Some(((was_live, _), victim)) = sample.min_by_key(|&(rank, _)| rank) else { return false };
-        self.slots.get_bucket_entry(victim).map(|entry| entry.remove()).is_ok() && was_live
+        let first = fastrand::usize(..self.index.num_buckets());
+        let buckets = (first..self.index.num_buckets()).chain(0..first);
+        let sample = buckets.filter_map(|bucket| self.index.get_bucket(bucket)).take(SAMPLE);
+        let ranked = sample.map(|entry| (rank(entry), entry.slot));
+        let Some(((was_live, _), victim)) = ranked.min_by_key(|&(rank, _)| rank) else { return false };
+        self.remove(victim);
+        was_live
     }
 
     pub fn sweep(&mut self, now: Micros) {
@@ -93,15 +119,14 @@ impl Shard {
             return;
         }
         self.earliest_expiry = Micros::MAX;
-        self.slots.retain(|slot| {
-            let expires = slot.state.expires();
-            if expires > now {
-                self.earliest_expiry = self.earliest_expiry.min(expires);
+        for slot in (0..self.slots.len()).rev() {
+            match self.slots[slot].state.expires() {
+                expires if expires > now => self.earliest_expiry = self.earliest_expiry.min(expires),
+                _ => self.remove(slot),
             }
-            expires > now
-        });
-        if self.slots.len() < self.slots.capacity() / 8 {
-            self.slots.shrink_to(2 * self.slots.len(), |slot| self.hasher.hash_one(slot.key));
+        }
+        if self.len() < self.index.capacity() / 8 {
+            self.index.shrink_to(2 * self.len(), |entry| self.hasher.hash_one(self.slots[entry.slot].key));
         }
     }
 }

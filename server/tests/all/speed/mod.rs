@@ -1,1 +1,3 @@
 //! The shortcuts that keep calls off Redis, and batches.
+
+mod batch;

@@ -1,0 +1,50 @@
+//! `ShouldRateLimitBatch`.
+
+use tonic::{Code, Status};
+use weirgate_proto::v1::{BatchRequest, Decision, MAX_BATCH_CALLS, ShouldRateLimitRequest, batch_answer::Answer};
+
+use crate::support::{
+    redis::Redis,
+    requests::call,
+    server::Server,
+    world::{Store, per_key},
+};
+
+on_both_stores!(calls_are_independent_and_answered_in_order, a_full_batch_admits_exactly_the_limit);
+
+fn start(store: Store, yaml: &str) -> (Server, Option<Redis>) {
+    let redis = (store == Store::Redis).then(Redis::start);
+    (redis.as_ref().map_or_else(|| Server::start(yaml, &[]), |redis| Server::on_redis(yaml, redis)), redis)
+}
+
+fn send(server: &Server, calls: Vec<ShouldRateLimitRequest>) -> Result<Vec<Result<Decision, Code>>, Status> {
+    let response = server.runtime.block_on(server.client().should_rate_limit_batch(BatchRequest { calls }))?;
+    let answers = response.into_inner().answers.into_iter().map(|each| match each.answer.unwrap() {
+        Answer::Decision(decision) => Ok(decision),
+        Answer::Error(error) => Err(error.code.into()),
+    });
+    Ok(answers.collect())
+}
+
+fn calls_are_independent_and_answered_in_order(store: Store) {
+    let (server, _redis) = start(store, &per_key("limit: 10/hour"));
+    let crowded = (0..2000).map(|name| format!("{name}=x ")).collect::<String>();
+    let elsewhere = ShouldRateLimitRequest { domain: "other".into(), ..call("key=a", 1) };
+    let calls = vec![call("key=a", 3), call("", 1), call("key=b", 11), elsewhere, call(&crowded, 1), call("key=c", 1)];
+    let answers = send(&server, calls).unwrap();
+    let outline: Vec<_> = answers.iter().map(|each| each.clone().map(|it| (it.allowed, it.remaining))).collect();
+    let invalid = Err(Code::InvalidArgument);
+    assert_eq!(outline, [Ok((true, 7)), invalid, Ok((false, 10)), Err(Code::NotFound), invalid, Ok((true, 9))]);
+    assert_eq!(answers[2], Ok(server.decide(call("key=b", 11)).unwrap()), "the answer is that of the call sent alone");
+    assert_eq!(send(&server, vec![]).unwrap(), []);
+}
+
+fn a_full_batch_admits_exactly_the_limit(store: Store) {
+    let (server, _redis) = start(store, &per_key("limit: 1/hour, burst: 300"));
+    for calls in [vec![call("key=a", 1); MAX_BATCH_CALLS + 1], vec![Default::default(); MAX_BATCH_CALLS + 1]] {
+        let refusal = send(&server, calls).unwrap_err();
+        assert_eq!((refusal.code(), refusal.message()), (Code::InvalidArgument, "a batch has at most 1000 calls"));
+    }
+    let answers = send(&server, vec![call("key=a", 1); MAX_BATCH_CALLS]).unwrap();
+    assert_eq!(answers.into_iter().filter(|answer| answer.as_ref().unwrap().allowed).count(), 300);
+}
