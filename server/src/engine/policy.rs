@@ -84,6 +84,10 @@ impl Policy {
         Self { tallies: rules.domains().into_iter().map(tallies).collect(), rules }
     }
 
+    pub fn rules(&self) -> &RuleSet {
+        &self.rules
+    }
+
     pub fn domain(&self, name: &str) -> Option<&Domain> {
         self.rules.domain(name)
     }
@@ -126,7 +130,9 @@ impl Tallies {
                 tracing::info!(domain = &*domain.name, rule = &*rule.name, caller, shadow = rule.shadow, "denied");
             }
         }
-        selection.unlimited.iter().for_each(|rule| self.rules[rule.id].allowed.add(passed));
+        for parts in selection.unlimited.chunk_by(|(one, _), (other, _)| one.id == other.id) {
+            self.rules[parts[0].0.id].allowed.add(passed);
+        }
         self.domain.unmatched.add(passed && selection.charges.is_empty() && selection.unlimited.is_empty());
         self.domain.ignored_rates.add(selection.ignored_rates);
     }

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::{
     Call, Domain, Intent, PartSet, Rule,
     matching::{Observed, View},
-    rule::ChargeMode,
+    rule::{Allowance, ChargeMode},
 };
 use crate::limit::{Algorithm, Demand, Effect, Key, Quota};
 
@@ -19,6 +19,7 @@ pub const MAX_MATCHES: usize = 4096;
 pub struct TooManyMatches;
 
 /// One counter, and what the call wants of it.
+#[derive(Clone)]
 pub struct Charge<'a> {
     pub rule: &'a Rule,
     pub quota: Cow<'a, Quota>,
@@ -34,8 +35,10 @@ pub struct Charge<'a> {
 pub struct Selection<'a> {
     /// Their keys are distinct.
     pub charges: Vec<Charge<'a>>,
-    /// The rules that apply without a limit.
-    pub unlimited: Vec<&'a Rule>,
+    /// The rules that apply without a limit, once for each part through which they do.
+    pub unlimited: Vec<(&'a Rule, usize)>,
+    /// The counters that a run-time override keeps the call from.
+    pub spared: Vec<Charge<'a>>,
     /// Parts whose own rate was too large for a rule's algorithm, so that the rule's stood.
     pub ignored_rates: u64,
 }
@@ -50,11 +53,7 @@ impl Domain {
             if self.exempt.first(view.facts()).is_some() {
                 continue;
             }
-            let mut rules = SmallVec::<[&Rule; 8]>::new();
-            self.applicable.visit(view.facts(), &mut |ids| {
-                let applying = ids.iter().map(|&id| &self.rules[id as usize]);
-                rules.extend(applying.filter(|rule| rule.per.is_empty() || view.carries_any(&rule.per)));
-            });
+            let rules = self.applying(&view);
             matches += rules.len();
             if matches > MAX_MATCHES {
                 return Err(TooManyMatches);
@@ -67,21 +66,16 @@ impl Domain {
                 rate.take_if(|_| rate_is_per_caller && rule.per.is_empty());
                 selection.ignored_rates +=
                     u64::from(rate.take_if(|rate| rate.limit > rule.algorithm.max_limit()).is_some());
-                let allowance =
-                    rule.overridden.first(view.facts()).map_or(&rule.allowance, |id| &rule.overrides[id as usize]);
+                let allowance = rule.allowance_for(&view);
                 let quota = match rate {
                     Some(rate) => Cow::Owned(allowance.quota.at_rate(rate)),
                     None if allowance.unlimited => {
-                        selection.unlimited.push(rule);
+                        selection.unlimited.push((rule, index));
                         continue;
                     }
                     None => Cow::Borrowed(&allowance.quota),
                 };
-                let mut charge = Charge::new(rule, quota, demand, &view, index);
-                if let Some(value) = self.shard_by.filter(|by| rule.per.contains(by)).and_then(|by| view.value(by)) {
-                    charge.key = charge.key.with_tag(value.tag());
-                }
-                selection.charges.push(charge);
+                selection.charges.push(self.charge(rule, quota, demand, &view, index));
             }
         }
         if call.parts.len() > 1 {
@@ -89,11 +83,43 @@ impl Domain {
         }
         Ok(selection)
     }
+
+    #[inline]
+    pub(super) fn applying(&self, view: &View) -> SmallVec<[&Rule; 8]> {
+        let mut rules = SmallVec::new();
+        self.applicable.visit(view.facts(), &mut |ids| {
+            let applying = ids.iter().map(|&id| &self.rules[id as usize]);
+            rules.extend(applying.filter(|rule| rule.per.is_empty() || view.carries_any(&rule.per)));
+        });
+        rules
+    }
+
+    #[inline]
+    pub(super) fn charge<'a>(
+        &self,
+        rule: &'a Rule,
+        quota: Cow<'a, Quota>,
+        demand: Demand,
+        view: &View,
+        part: usize,
+    ) -> Charge<'a> {
+        let mut key = rule.seed.key(&quota, rule.per.iter().filter_map(|&attribute| view.value(attribute)));
+        if let Some(value) = self.shard_by.filter(|by| rule.per.contains(by)).and_then(|by| view.value(by)) {
+            key = key.with_tag(value.tag());
+        }
+        let takes_permit = rule.algorithm == Algorithm::Concurrency && matches!(demand.on_pass, Effect::Add(_));
+        let needs_permit_name = takes_permit && view.permit().is_none();
+        Charge { rule, quota, key, demand, parts: PartSet::of(part), needs_permit_name }
+    }
 }
 
 impl Rule {
+    pub(super) fn allowance_for(&self, view: &View) -> &Allowance {
+        self.overridden.first(view.facts()).map_or(&self.allowance, |id| &self.overrides[id as usize])
+    }
+
     /// `None` if a call with this intent skips the rule.
-    fn demand(&self, intent: Intent, permit: Option<u64>, call: &Call) -> Option<Demand> {
+    pub(super) fn demand(&self, intent: Intent, permit: Option<u64>, call: &Call) -> Option<Demand> {
         let takes_permits = self.algorithm == Algorithm::Concurrency;
         let is_adjustable = !takes_permits && self.cost.is_none();
         let is_refundable = is_adjustable && self.algorithm != Algorithm::LeakyBucket;
@@ -123,23 +149,9 @@ impl Rule {
     }
 }
 
-impl<'a> Charge<'a> {
-    fn new(rule: &'a Rule, quota: Cow<'a, Quota>, demand: Demand, view: &View, part: usize) -> Self {
-        let takes_permit = rule.algorithm == Algorithm::Concurrency && matches!(demand.on_pass, Effect::Add(_));
-        Self {
-            rule,
-            key: rule.seed.key(&quota, rule.per.iter().filter_map(|&attribute| view.value(attribute))),
-            quota,
-            demand,
-            parts: PartSet::of(part),
-            needs_permit_name: takes_permit && view.permit().is_none(),
-        }
-    }
-}
-
 impl Selection<'_> {
     /// Of two quotas for one counter, a part's own rate stands, or else the tighter.
-    fn merge_repeats(&mut self) {
+    pub(super) fn merge_repeats(&mut self) {
         let rank = |charge: &Charge| (charge.key, matches!(charge.quota, Cow::Borrowed(_)), charge.quota.capacity);
         let repeats = |charges: &[Charge]| {
             charges
@@ -161,7 +173,6 @@ impl Selection<'_> {
                 same
             });
         }
-        self.unlimited.sort_by_key(|rule| rule.id);
-        self.unlimited.dedup_by_key(|rule| rule.id);
+        self.unlimited.sort_by_key(|(rule, _)| rule.id);
     }
 }

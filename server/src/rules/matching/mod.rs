@@ -11,7 +11,8 @@ mod pattern;
 mod tree;
 mod vocabulary;
 
-pub use digest::{RuleSeed, permit_digest};
+pub use digest::{Counted, RuleSeed, permit_digest};
+pub use glob::GlobSet;
 pub use observed::{Observed, View};
 pub use pattern::Pattern;
 pub use tree::{Conditions, Tree};
