@@ -4,6 +4,7 @@ mod ask;
 mod ratelimit;
 mod redis;
 mod serve;
+pub mod traces;
 
 use std::{
     io::{self, Write},

@@ -4,6 +4,7 @@ mod decision;
 mod fallback;
 mod policy;
 mod telemetry;
+pub mod trace;
 
 use std::{
     cell::LazyCell,
