@@ -8,6 +8,7 @@ pub mod http;
 pub mod native;
 mod outline;
 pub mod reference;
+mod site;
 
 use std::time::Duration;
 
@@ -20,6 +21,7 @@ use crate::{
     engine::{DecideError, Engine},
     limit::Micros,
 };
+pub use site::{Site, Visit};
 
 pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
 /// gRPC puts a compression flag and a 32-bit length before each message.

@@ -1,36 +1,142 @@
-//! The HTTP listener.
+//! One HTTP/1.1 connection.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{
+    convert::Infallible,
+    net::IpAddr,
+    pin::pin,
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
 
-use hyper::{server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use metrics_exporter_prometheus::PrometheusHandle;
-use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
-use tokio_util::sync::CancellationToken;
+use bytes::Bytes;
+use http::{HeaderValue, Request, Response, StatusCode, header::CONNECTION};
+use http_body::Body;
+use http_body_util::{BodyExt, Full};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use tokio::time::{Instant, sleep, timeout};
 
-use super::{STALL_TIMEOUT, accept};
-use crate::{api, engine::Shared};
+use super::{
+    STALL_TIMEOUT,
+    listener::Stream,
+    message::{Message, TooLarge},
+    socket::Gathering,
+    worker::Services,
+};
+use crate::api::{Site, Visit};
 
-const MAX_CONNECTIONS: usize = 1024;
-const MAX_HEAD_BYTES: usize = 16 << 10;
+/// Forward auth passes on a browser's headers, cookies and all, and a proxy takes a refusal here for an error.
+const MAX_HEAD_BYTES: usize = 64 << 10;
+/// Longer than proxies keep an idle connection (nginx 60 s, Traefik 90 s, Caddy 120 s), so that they close it, and never
+/// send a request into our close.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(130);
 
-/// Each connection carries one request: probes and scrapes are seconds apart, and its whole life is then bounded.
-pub async fn serve(listener: TcpListener, shared: Arc<Shared>, metrics: PrometheusHandle, draining: CancellationToken) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
-        let socket = TokioIo::new(accept(&listener).await);
-        let (shared, metrics, draining) = (shared.clone(), metrics.clone(), draining.clone());
-        let service = service_fn(move |request| {
-            let answer = api::http::answer(request, metrics.clone(), shared.policy(), !draining.is_cancelled());
-            async { Ok::<_, Infallible>(answer.await) }
-        });
-        let mut builder = http1::Builder::new();
-        builder
-            .keep_alive(false)
-            .max_buf_size(MAX_HEAD_BYTES)
-            .timer(TokioTimer::new())
-            .header_read_timeout(STALL_TIMEOUT);
-        let connection = timeout(3 * STALL_TIMEOUT, builder.serve_connection(socket, service));
-        tokio::spawn(async move { drop((connection.await, place)) });
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Whole,
+    /// Only probes.
+    NoCertificate,
+    /// Only one probe.
+    ListenerFull,
+}
+
+struct Connection<'a> {
+    services: &'a Services,
+    site: &'a dyn Site,
+    peer: IpAddr,
+    access: Access,
+    /// Goes up when a request's head has arrived and when it is answered, so it is odd in between.
+    steps: AtomicU64,
+    /// The next answer is the last. Saying so in an answer cannot cross with a request, as closing when idle can.
+    is_retired: AtomicBool,
+}
+
+pub async fn serve_connection(
+    stream: Box<dyn Stream>,
+    services: &Services,
+    site: &dyn Site,
+    peer: IpAddr,
+    access: Access,
+) -> anyhow::Result<()> {
+    let is_retired = (access == Access::ListenerFull).into();
+    let this = Connection { services, site, peer, access, steps: 0.into(), is_retired };
+    let service = service_fn(|request| this.serve(request));
+    let mut builder = http1::Builder::new();
+    builder.max_buf_size(MAX_HEAD_BYTES).header_read_timeout(None).writev(false);
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(Gathering(stream)), service));
+    let retire = async {
+        services.lifetime.retirement().await;
+        this.is_retired.store(true, Relaxed);
+        services.lifetime.drained().await;
+    };
+    tokio::select! {
+        biased;
+        ended = &mut connection => return Ok(ended?),
+        () = this.silence() => anyhow::bail!("the peer was silent for too long"),
+        () = retire => connection.as_mut().graceful_shutdown(),
     }
+    Ok(connection.await?)
+}
+
+impl Connection<'_> {
+    /// Waits until the peer has for too long neither sent a whole head nor taken its answer. Looking now and then costs
+    /// a request less than a timer of its own would.
+    async fn silence(&self) {
+        let (mut seen, mut since) = (0, Instant::now());
+        loop {
+            sleep(STALL_TIMEOUT).await;
+            match self.steps.load(Relaxed) {
+                0 => return,
+                steps if steps != seen || steps % 2 == 1 => (seen, since) = (steps, Instant::now()),
+                _ if since.elapsed() >= IDLE_TIMEOUT => return,
+                _ => {}
+            }
+        }
+    }
+
+    async fn serve(&self, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+        self.steps.fetch_add(1, Relaxed);
+        let mut response = self.answer(request).await.unwrap_or_else(|(status, reason)| {
+            self.is_retired.store(true, Relaxed);
+            self.site.refuse(status, reason)
+        });
+        if self.is_retired.load(Relaxed) {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        self.steps.fetch_add(1, Relaxed);
+        Ok(response.map(Full::new))
+    }
+
+    async fn answer(&self, request: Request<Incoming>) -> Result<Response<Bytes>, Refusal> {
+        if self.access != Access::Whole && !self.site.is_probe(request.uri().path()) {
+            return Err(match self.access {
+                Access::ListenerFull => (StatusCode::SERVICE_UNAVAILABLE, "this listener has too many connections"),
+                _ => (StatusCode::FORBIDDEN, "this path needs a client certificate"),
+            });
+        }
+        let (head, body) = request.into_parts();
+        let mut message = Message::new(&self.services.large_messages);
+        // A probe has no use for a body, and its sender may be anybody.
+        if self.access == Access::Whole && !body.is_end_stream() {
+            let late = |_| (StatusCode::REQUEST_TIMEOUT, "the request's body did not arrive in time");
+            timeout(STALL_TIMEOUT, read(body, &mut message)).await.map_err(late)??;
+        }
+        let Services { engine, readiness, .. } = self.services;
+        let visit = Visit { engine, peer: self.peer, is_ready: readiness.is_ready() };
+        Ok(self.site.answer(Request::from_parts(head, message.take()), visit).await)
+    }
+}
+
+type Refusal = (StatusCode, &'static str);
+
+async fn read(mut body: Incoming, message: &mut Message<'_>) -> Result<(), Refusal> {
+    let too_large = |TooLarge(reason)| (StatusCode::PAYLOAD_TOO_LARGE, reason);
+    message.expect(body.size_hint().lower().try_into().unwrap_or(usize::MAX)).map_err(too_large)?;
+    while let Some(frame) = body.frame().await {
+        let frame = frame.map_err(|_| (StatusCode::BAD_REQUEST, "the request's body is malformed or cut short"))?;
+        let chunk = frame.into_data().unwrap_or_default();
+        message.expect(message.bytes().len() + chunk.len()).map_err(too_large)?;
+        message.push(chunk);
+    }
+    Ok(())
 }

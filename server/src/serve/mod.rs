@@ -1,92 +1,138 @@
 //! The running server: listeners, workers, upkeep and shutdown.
 //!
-//! The calling thread accepts connections, serves HTTP and does the upkeep. Each worker thread serves its own gRPC
+//! The calling thread accepts connections and does the upkeep. Each worker thread serves its own gRPC and HTTP
 //! connections on its own runtime, with its own link to Redis.
 
 pub mod admin;
 mod grpc;
 mod http;
-mod reload;
+mod lifetime;
+mod listener;
+mod message;
+mod port;
+mod readiness;
+pub mod reload;
+mod settings;
+mod signals;
 mod socket;
 mod standard;
+pub mod telemetry;
+mod tls;
 mod unary;
 mod worker;
 pub mod xds;
 
-use std::{net::SocketAddr, num::NonZero, path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, thread, time::Duration};
 
-use anyhow::Context;
-use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::{
-    net::{TcpListener, TcpSocket, TcpStream},
-    signal::unix::{SignalKind, signal},
-    time::{sleep, timeout},
-};
-use tokio_util::sync::CancellationToken;
+use tokio::{signal::unix::SignalKind, sync::Semaphore, time::sleep};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    engine::{HISTOGRAM_BUCKETS, Shared},
-    rules::{RuleSet, Source},
-    store::{Clock, RedisAddress},
+    engine::{Engine, Shared},
+    store::{Clock, RedisStore},
 };
+use lifetime::Lifetime;
+pub use listener::Address;
+use port::{Port, Protocol};
+pub use readiness::Readiness;
+pub use settings::{Listen, Settings, Tls};
+use signals::Signals;
 use standard::StandardServices;
-use worker::Workers;
+use worker::{Services, Worker};
 
 /// How long a handshake, a request's head or its body may take to arrive.
 const STALL_TIMEOUT: Duration = Duration::from_secs(10);
-/// An open stream, such as a health watch, would otherwise hold up the exit for ever.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
 
-pub struct Settings {
-    pub rules: RuleSet,
-    /// The path to watch, and what `rules` was compiled from.
-    pub watch: Option<(PathBuf, Vec<Source>)>,
-    pub redis: Option<RedisAddress>,
-    pub store_timeout: Duration,
-    pub max_keys: NonZero<usize>,
-    pub workers: NonZero<usize>,
-    pub grpc_addr: SocketAddr,
-    pub http_addr: SocketAddr,
+pub struct Server {
+    pub grpc: Address,
+    /// In the order of the settings.
+    pub http: Vec<Address>,
+    shared: Arc<Shared>,
+    readiness: Readiness,
+    draining: CancellationToken,
+    ports: TaskTracker,
+    signals: Signals,
+    drain_delay: Duration,
+    drain_timeout: Duration,
 }
 
-/// Serves until SIGTERM or SIGINT. `listening` gets the gRPC and HTTP addresses once both take calls.
-pub async fn run(settings: Settings, listening: impl FnOnce(SocketAddr, SocketAddr)) -> anyhow::Result<()> {
-    let Settings { rules, watch, redis, store_timeout, max_keys, workers, grpc_addr, http_addr } = settings;
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    raise_open_file_limit();
-    let metrics = install_metrics()?;
-    let shared = Shared::new(rules, max_keys.get(), Clock::Store);
-    let draining = CancellationToken::new();
-    let standard = StandardServices::new().await?;
-    let workers =
-        Workers::start(workers, &shared, redis.as_ref().map(|redis| (redis, store_timeout)), &standard, &draining)?;
+impl Server {
+    /// Binds every listener and starts to serve. The metrics recorder must already be installed.
+    pub async fn start(settings: Settings) -> anyhow::Result<Self> {
+        let signals = Signals::new(settings.stop_signals)?;
+        raise_open_file_limit();
+        let shared = Shared::new(settings.rules, settings.max_keys.get(), Clock::Store);
+        let standard = StandardServices::new(settings.health_names, settings.readiness.clone()).await?;
+        let large_messages = Arc::new(Semaphore::new(message::MAX_LARGE_BYTES));
+        let lifetime = Lifetime {
+            age: settings.connection_age,
+            grace: settings.connection_grace,
+            draining: CancellationToken::new(),
+        };
+        let connect = |address| RedisStore::new(address, settings.store_timeout, Clock::Store);
+        let services = || Services {
+            engine: Arc::new(Engine::new(shared.clone(), settings.redis.as_ref().map(connect))),
+            readiness: settings.readiness.clone(),
+            standard: standard.clone(),
+            large_messages: large_messages.clone(),
+            lifetime: lifetime.for_worker(),
+        };
+        let count = settings.workers.map_or_else(thread::available_parallelism, Ok)?;
+        let workers = (0..count.get()).map(|index| Worker::start(index, services)).collect::<Result<Vec<_>, _>>()?;
 
-    let grpc = listen(grpc_addr).with_context(|| format!("cannot listen on {grpc_addr}; set another --grpc-addr"))?;
-    let http = listen(http_addr).with_context(|| format!("cannot listen on {http_addr}; set another --http-addr"))?;
-    listening(grpc.local_addr()?, http.local_addr()?);
-    tokio::spawn(http::serve(http, shared.clone(), metrics.clone(), draining.clone()));
-    tokio::spawn(upkeep(shared.clone(), metrics));
-    if let Some((path, sources)) = watch {
-        reload::spawn(path, sources, shared)?;
+        let ports = TaskTracker::new();
+        let open = |listen, protocol| {
+            let port = Port::bind(listen, protocol, settings.max_connections.get(), &workers)?;
+            let address = port.address()?;
+            ports.spawn(port.run(lifetime.draining.clone()));
+            anyhow::Ok(address)
+        };
+        let grpc = open(settings.grpc, Protocol::Grpc)?;
+        let sites = settings.http.into_iter();
+        let http = sites.map(|(listen, site)| open(listen, Protocol::Http(site))).collect::<Result<_, _>>()?;
+        ports.close();
+        tokio::spawn(sweep(shared.clone()));
+        let Settings { readiness, drain_delay, drain_timeout, .. } = settings;
+        Ok(Self {
+            grpc,
+            http,
+            shared,
+            readiness,
+            draining: lifetime.draining,
+            ports,
+            signals,
+            drain_delay,
+            drain_timeout,
+        })
     }
-    loop {
-        tokio::select! {
-            socket = accept(&grpc) => workers.assign(socket),
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
+
+    pub fn shared(&self) -> Arc<Shared> {
+        self.shared.clone()
+    }
+
+    /// Serves until it is told to stop. Then it turns unready, serves on for the drain delay, and finishes its calls.
+    /// Each further signal cuts one of those waits short.
+    pub async fn run_until_signal(mut self) {
+        let signal = self.signals.next().await;
+        tracing::info!("shutting down");
+        self.readiness.stop();
+        // SIGINT comes from a person at a terminal, and not from an orchestrator that is moving traffic away.
+        if signal != SignalKind::interrupt() {
+            tokio::select! {
+                () = sleep(self.drain_delay) => {}
+                _ = self.signals.next() => {}
+            }
         }
-    }
-
-    tracing::info!("shutting down");
-    drop(grpc);
-    standard.set_serving(false).await;
-    draining.cancel();
-    if timeout(DRAIN_TIMEOUT, workers.drained()).await.is_err() {
+        self.draining.cancel();
+        tokio::select! {
+            () = self.ports.wait() => return,
+            () = sleep(self.drain_timeout) => {}
+            _ = self.signals.next() => {}
+        }
         tracing::warn!("closing connections that are still open");
     }
-    Ok(())
 }
 
 /// The usual soft limit of 1,024 is far below the cap on connections.
@@ -97,40 +143,9 @@ fn raise_open_file_limit() {
     }
 }
 
-fn install_metrics() -> anyhow::Result<PrometheusHandle> {
-    let mut builder = PrometheusBuilder::new();
-    for (suffix, buckets) in HISTOGRAM_BUCKETS {
-        builder = builder.set_buckets_for_metric(Matcher::Suffix(suffix.to_owned()), buckets)?;
-    }
-    Ok(builder.install_recorder()?)
-}
-
-async fn upkeep(shared: Arc<Shared>, metrics: PrometheusHandle) {
+async fn sweep(shared: Arc<Shared>) {
     loop {
         shared.memory.sweep();
-        // Histograms queue every sample until this drains them.
-        metrics.run_upkeep();
         sleep(UPKEEP_INTERVAL).await;
-    }
-}
-
-/// The backlog is long enough for a fleet of proxies that all reconnect at once.
-fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(4096)
-}
-
-async fn accept(listener: &TcpListener) -> TcpStream {
-    loop {
-        match listener.accept().await {
-            Ok((socket, _)) => return socket,
-            Err(error) => {
-                // Usually the process is out of file descriptors, and trying again at once would only spin.
-                tracing::warn!(%error, "cannot accept a connection");
-                sleep(Duration::from_millis(100)).await;
-            }
-        }
     }
 }

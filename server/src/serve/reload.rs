@@ -1,54 +1,73 @@
-//! Reloads the rules. It polls their content, which survives every way of replacing a file.
+//! Reloads rules and certificates. It polls their content, which survives every way of replacing a file.
 
 use std::{
+    fmt::Display,
     io,
-    path::PathBuf,
     sync::Arc,
     thread,
     time::{Duration, Instant},
 };
 
-use metrics::{counter, gauge};
+use metrics::{Counter, Gauge, counter, gauge};
 
-use crate::{
-    engine::Shared,
-    rules::{RuleSet, Source, read_sources},
-};
+use crate::{engine::Shared, rules::RuleSet};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(125);
 /// A change counts once it has stood this long, so that a file is not read half written.
 const SETTLE_TIME: Duration = Duration::from_millis(500);
 
-/// On a thread of its own, since compiling large rules would hold up new connections.
-pub fn spawn(path: PathBuf, loaded: Vec<Source>, shared: Arc<Shared>) -> io::Result<()> {
-    let [applied, refused] = ["ok", "error"].map(|result| {
-        counter!(description: "Changes to the rules, applied or refused.", "weirgate_reloads_total", "result" => result)
-    });
-    let is_current = gauge!(description: "1 if the rules on disk are those in force.", "weirgate_rules_current");
-    is_current.set(1);
+/// Puts new rules in force, and reports on each attempt.
+pub struct Reloads {
+    shared: Arc<Shared>,
+    applied: Counter,
+    refused: Counter,
+    is_current: Gauge,
+}
+
+impl Reloads {
+    pub fn new(shared: Arc<Shared>) -> Self {
+        let [applied, refused] = ["ok", "error"].map(|result| {
+            counter!(description: "Changes to the rules, applied or refused.", "weirgate_reloads_total", "result" => result)
+        });
+        let is_current = gauge!(description: "1 if the rules on disk are those in force.", "weirgate_rules_current");
+        is_current.set(1);
+        Self { shared, applied, refused, is_current }
+    }
+
+    pub fn apply(&self, rules: Result<RuleSet, impl Display>) {
+        match rules {
+            Ok(rules) => {
+                tracing::info!(rules = rules.rule_count(), "rules reloaded");
+                self.shared.set_rules(rules);
+                self.is_current.set(1);
+                self.applied.increment(1);
+            }
+            Err(error) => {
+                tracing::error!(%error, "rules not reloaded; the last good ones stay in force");
+                self.is_current.set(0);
+                self.refused.increment(1);
+            }
+        }
+    }
+}
+
+/// Calls `changed` whenever what `read` gives has changed from `loaded` and settled. Both run on a thread of their own,
+/// since compiling large rules would hold up new connections.
+pub fn watch<T: PartialEq + Send + 'static>(
+    loaded: T,
+    mut read: impl FnMut() -> T + Send + 'static,
+    mut changed: impl FnMut(&T) + Send + 'static,
+) -> io::Result<()> {
     let watch = move || {
-        let (mut seen, mut changed_at) = (Ok(loaded), None);
+        let (mut seen, mut changed_at) = (loaded, None);
         loop {
             thread::sleep(POLL_INTERVAL);
-            let read = read_sources(&path);
+            let read = read();
             if read != seen {
                 (seen, changed_at) = (read, Some(Instant::now()));
             }
-            if changed_at.take_if(|at| at.elapsed() >= SETTLE_TIME).is_none() {
-                continue;
-            }
-            match seen.as_deref().map_err(Clone::clone).and_then(RuleSet::compile) {
-                Ok(rules) => {
-                    tracing::info!(rules = rules.rule_count(), "rules reloaded");
-                    shared.set_rules(rules);
-                    is_current.set(1);
-                    applied.increment(1);
-                }
-                Err(error) => {
-                    tracing::error!(%error, "rules not reloaded; the last good ones stay in force");
-                    is_current.set(0);
-                    refused.increment(1);
-                }
+            if changed_at.take_if(|at| at.elapsed() >= SETTLE_TIME).is_some() {
+                changed(&seen);
             }
         }
     };

@@ -6,14 +6,13 @@ use std::{
     task::{Context, Poll},
 };
 
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::listener::Stream;
 
 /// It does not offer vectored writes. Given those, h2 makes a system call for every message of 256 bytes or more,
 /// which every denial is; without them, it copies messages of up to 1 KiB into its buffer.
-pub struct Gathering(pub TcpStream);
+pub struct Gathering(pub Box<dyn Stream>);
 
 impl AsyncRead for Gathering {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {

@@ -22,6 +22,8 @@ use tonic_health::{
 use tower::{Service, ServiceExt, util::BoxCloneSyncService};
 use weirgate_proto as proto;
 
+use super::Readiness;
+
 /// These services' requests hold only a name.
 const MAX_REQUEST_BYTES: usize = 4 << 10;
 
@@ -30,11 +32,10 @@ type Route = (&'static str, BoxCloneSyncService<Request<Incoming>, Response<Body
 #[derive(Clone)]
 pub struct StandardServices {
     routes: Arc<[Route]>,
-    health: HealthReporter,
 }
 
 impl StandardServices {
-    pub async fn new() -> anyhow::Result<Self> {
+    pub async fn new(mut health_names: Vec<String>, readiness: Readiness) -> anyhow::Result<Self> {
         let health = HealthReporter::new();
         let reflection = || {
             tonic_reflection::server::Builder::configure()
@@ -47,16 +48,17 @@ impl StandardServices {
             route(reflection().build_v1()?.max_decoding_message_size(MAX_REQUEST_BYTES)),
             route(reflection().build_v1alpha()?.max_decoding_message_size(MAX_REQUEST_BYTES)),
         ];
-        let this = Self { routes: routes.into(), health };
-        this.set_serving(true).await;
-        Ok(this)
-    }
-
-    pub async fn set_serving(&self, is_serving: bool) {
-        let status = if is_serving { ServingStatus::Serving } else { ServingStatus::NotServing };
-        for service in ["", proto::v1::SERVICE, proto::envoy::SERVICE] {
-            self.health.set_service_status(service, status).await;
-        }
+        health_names.extend(["", proto::v1::SERVICE, proto::envoy::SERVICE].map(String::from));
+        let mut is_ready = readiness.is_ready();
+        report(&health, &health_names, is_ready).await;
+        tokio::spawn(async move {
+            loop {
+                readiness.changed_from(is_ready).await;
+                is_ready = !is_ready;
+                report(&health, &health_names, is_ready).await;
+            }
+        });
+        Ok(Self { routes: routes.into() })
     }
 
     /// Fails only if the caller has gone.
@@ -73,6 +75,13 @@ impl StandardServices {
         let is_empty = http_body::Body::is_end_stream(&body);
         let stream = respond.send_response(Response::from_parts(head, ()), is_empty)?;
         if is_empty { Ok(()) } else { send_body(body, stream).await }
+    }
+}
+
+async fn report(health: &HealthReporter, names: &[String], is_ready: bool) {
+    let status = if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing };
+    for name in names {
+        health.set_service_status(name, status).await;
     }
 }
 

@@ -2,21 +2,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, Bytes};
 use h2::{RecvStream, server::SendResponse};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, header::CONTENT_TYPE};
-use tokio::{
-    sync::{Semaphore, SemaphorePermit},
-    time::{Instant, timeout_at},
-};
+use tokio::time::{Instant, timeout_at};
 use tonic::Status;
 
-use super::{STALL_TIMEOUT, grpc::Services};
-use crate::api::{FRAME_PREFIX_BYTES, MAX_MESSAGE_BYTES, Method};
-
-pub const MAX_BUFFERED_BYTES: usize = 128 << 20;
-/// A message up to this size is not counted against that, so that large ones cannot crowd out ordinary calls.
-const SMALL_MESSAGE_BYTES: usize = 4 << 10;
+use super::{
+    STALL_TIMEOUT,
+    message::{Message, TooLarge},
+    worker::Services,
+};
+use crate::api::{FRAME_PREFIX_BYTES, Method};
 
 static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
@@ -45,8 +42,9 @@ pub fn serve(
     let patience = request.headers().get(&GRPC_TIMEOUT).and_then(parse_timeout).map(|timeout| timeout / 4 * 3);
     let mut body = request.into_body();
     async move {
-        let answer = match timeout_at(arrived + STALL_TIMEOUT, read(&mut body, &services.buffers)).await {
-            Ok(Ok((message, _room))) => {
+        let mut message = Message::new(&services.large_messages);
+        let answer = match timeout_at(arrived + STALL_TIMEOUT, read(&mut body, &mut message)).await {
+            Ok(Ok(message)) => {
                 let patience = patience.map(|patience| patience.saturating_sub(arrived.elapsed()));
                 method.call(&services.engine, message, patience).await
             }
@@ -74,53 +72,34 @@ fn parse_timeout(value: &HeaderValue) -> Option<Duration> {
     Some(unit * count)
 }
 
-/// Reads the one message of a request. A large one comes with its share of `buffers`.
-async fn read<'a>(
-    body: &mut RecvStream,
-    buffers: &'a Semaphore,
-) -> Result<(Bytes, Option<SemaphorePermit<'a>>), Unread> {
+/// Reads the one message of a request, and returns it bare.
+async fn read(body: &mut RecvStream, message: &mut Message<'_>) -> Result<Bytes, Unread> {
     let malformed = || Unread::Failed(Status::invalid_argument("the request must hold exactly one gRPC message"));
-    let (mut received, mut expected, mut room) = (Bytes::new(), None, None);
+    let mut expected = None;
     while let Some(chunk) = body.data().await {
         let chunk = chunk?;
         body.flow_control().release_capacity(chunk.len())?;
-        received = joined(received, chunk);
+        message.push(chunk);
         if let (None, Some(&[is_compressed, ref length @ ..])) =
-            (expected, received.first_chunk::<FRAME_PREFIX_BYTES>())
+            (expected, message.bytes().first_chunk::<FRAME_PREFIX_BYTES>())
         {
-            let length = u32::from_be_bytes(*length);
+            let length = u32::from_be_bytes(*length) as usize;
             if is_compressed != 0 {
                 return Err(Unread::Failed(Status::unimplemented("compressed requests are not supported")));
-            } else if length as usize > MAX_MESSAGE_BYTES {
-                return Err(Unread::TooLarge("a message is at most 1 MiB"));
-            } else if length as usize > SMALL_MESSAGE_BYTES {
-                let too_many = |_| Unread::TooLarge("more than 128 MiB of large messages are in flight");
-                room = Some(buffers.try_acquire_many(length).map_err(too_many)?);
             }
-            expected = Some(FRAME_PREFIX_BYTES + length as usize);
+            message.expect(length).map_err(|TooLarge(reason)| Unread::TooLarge(reason))?;
+            expected = Some(FRAME_PREFIX_BYTES + length);
         }
-        if expected.is_some_and(|expected| received.len() > expected) {
+        if expected.is_some_and(|expected| message.bytes().len() > expected) {
             return Err(malformed());
         }
     }
-    if expected != Some(received.len()) {
+    if expected != Some(message.bytes().len()) {
         return Err(malformed());
     }
-    received.advance(FRAME_PREFIX_BYTES);
-    Ok((received, room))
-}
-
-/// Most messages come in one chunk, which is not copied. Later chunks extend one buffer in place.
-fn joined(received: Bytes, chunk: Bytes) -> Bytes {
-    match (received.is_empty(), chunk.is_empty()) {
-        (true, _) => chunk,
-        (_, true) => received,
-        _ => {
-            let mut buffer = BytesMut::from(received);
-            buffer.extend_from_slice(&chunk);
-            buffer.freeze()
-        }
-    }
+    let mut bare = message.take();
+    bare.advance(FRAME_PREFIX_BYTES);
+    Ok(bare)
 }
 
 fn reply(mut respond: SendResponse<Bytes>, answer: Result<Bytes, Status>) -> Result<(), h2::Error> {

@@ -16,17 +16,18 @@ fn read(path: &str) -> String {
     fs::read_to_string(repository(path)).unwrap()
 }
 
+fn pages() -> Vec<String> {
+    let paths = fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let paths = paths.filter(|path| path.extension().is_some_and(|ending| ending == "md"));
+    paths.chain([repository("README.md")]).map(|path| fs::read_to_string(path).unwrap()).collect()
+}
+
 /// Every YAML block in the docs is a whole rules file.
 fn examples() -> Vec<String> {
-    let pages =
-        fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path()).chain([repository("README.md")]);
     let blocks = |page: String| -> Vec<String> {
         page.split("```yaml\n").skip(1).map(|rest| rest.split_once("```").unwrap().0.to_owned()).collect()
     };
-    let examples: Vec<_> = pages
-        .flat_map(|page| blocks(fs::read_to_string(page).unwrap()))
-        .chain([read("deploy/envoy/rules.yaml")])
-        .collect();
+    let examples: Vec<_> = pages().into_iter().flat_map(blocks).chain([read("deploy/envoy/rules.yaml")]).collect();
     assert!(examples.len() >= 9);
     examples
 }
@@ -69,10 +70,10 @@ fn every_field_flag_and_metric_is_documented() {
     }
     let redis = Redis::start();
     let (_, help) = run(weirgate().args(["serve", "--help"]));
-    let metrics = Server::on_redis(&examples()[0], &redis).metrics();
+    let metrics = Server::on_redis(&read("deploy/envoy/rules.yaml"), &redis).metrics();
     let flags = help.lines().filter_map(|line| line.split_whitespace().next()).filter(|word| word.starts_with("--"));
     let metrics = metrics.lines().filter_map(|line| line.strip_prefix("# HELP ")?.split(' ').next());
-    let (names, manual): (Vec<_>, _) = (flags.chain(metrics).collect(), read("docs/operations.md"));
+    let (names, manual): (Vec<_>, _) = (flags.chain(metrics).collect(), pages().concat());
     assert!(names.len() > 20);
     for name in names {
         assert!(manual.contains(&format!("`{name}")), "{name}");

@@ -212,7 +212,7 @@ fn reflection_describes_both_apis() {
 
 #[test]
 fn health_turns_on_sigterm_and_an_open_stream_does_not_hold_the_exit() {
-    let mut server = Server::start("rules: []", &[]);
+    let mut server = Server::start("rules: []", &["--drain-delay=1h"]);
     let status_of = |path| http::get(&server.http, path, b"").status;
     assert_eq!(["/healthz", "/readyz", "/other"].map(status_of), [200, 200, 404]);
     let _silent = std::net::TcpStream::connect(&server.grpc).unwrap();
@@ -230,6 +230,7 @@ fn health_turns_on_sigterm_and_an_open_stream_does_not_hold_the_exit() {
         watch
     });
     crate::support::wait_until("unready", || status_of("/readyz") == 503);
+    server.process.signal(Signal::TERM);
     assert!(server.process.wait_for_exit().success());
 }
 

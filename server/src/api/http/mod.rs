@@ -1,38 +1,54 @@
 //! The HTTP port: `/healthz`, `/readyz` and `/metrics`.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
-use http_body_util::Full;
 use metrics_exporter_prometheus::PrometheusHandle;
 
-use crate::engine::Policy;
+use super::{Site, Visit};
 
-/// Neither probe depends on Redis: restarting or unrouting an instance would not bring Redis back.
-pub async fn answer<Body>(
-    request: Request<Body>,
+pub struct NativeSite {
     metrics: PrometheusHandle,
-    policy: Arc<Policy>,
-    is_ready: bool,
-) -> Response<Full<Bytes>> {
-    let (status, text) = match request.uri().path() {
-        _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
-            (StatusCode::METHOD_NOT_ALLOWED, "use GET\n".into())
-        }
-        "/healthz" => (StatusCode::OK, "ok\n".into()),
-        "/readyz" if is_ready => (StatusCode::OK, "ready\n".into()),
-        "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n".into()),
-        "/metrics" => match tokio::task::spawn_blocking(move || metrics.render() + &policy.render_metrics()).await {
-            Ok(text) => (StatusCode::OK, text),
-            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
-        },
-        _ => (StatusCode::NOT_FOUND, "this port serves /healthz, /readyz and /metrics\n".into()),
-    };
-    let mut response = Response::new(text.into());
-    *response.status_mut() = status;
-    response
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
-    response
+}
+
+impl NativeSite {
+    pub fn new(metrics: PrometheusHandle) -> Self {
+        Self { metrics }
+    }
+
+    /// Neither probe depends on Redis: restarting or unrouting an instance would not bring Redis back.
+    async fn probe(&self, request: Request<Bytes>, visit: Visit<'_>) -> Response<Bytes> {
+        let (status, text) = match request.uri().path() {
+            _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
+                (StatusCode::METHOD_NOT_ALLOWED, "use GET\n".into())
+            }
+            "/healthz" => (StatusCode::OK, "ok\n".into()),
+            "/readyz" if visit.is_ready => (StatusCode::OK, "ready\n".into()),
+            "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n".into()),
+            "/metrics" => {
+                let (metrics, policy) = (self.metrics.clone(), visit.engine.policy());
+                match tokio::task::spawn_blocking(move || metrics.render() + &policy.render_metrics()).await {
+                    Ok(text) => (StatusCode::OK, text),
+                    Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
+                }
+            }
+            _ => (StatusCode::NOT_FOUND, "this port serves /healthz, /readyz and /metrics\n".into()),
+        };
+        let mut response = Response::new(text.into());
+        *response.status_mut() = status;
+        response
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
+        response
+    }
+}
+
+impl Site for NativeSite {
+    fn answer<'a>(&'a self, request: Request<Bytes>, visit: Visit<'a>) -> BoxFuture<'a, Response<Bytes>> {
+        Box::pin(self.probe(request, visit))
+    }
+
+    fn is_probe(&self, path: &str) -> bool {
+        matches!(path, "/healthz" | "/readyz" | "/metrics")
+    }
 }

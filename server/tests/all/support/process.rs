@@ -35,7 +35,26 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        kill_process(self.id(), signal).unwrap();
+    }
+
+    pub fn id(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        self.size("VmRSS:")
+    }
+
+    /// The most that was ever resident.
+    pub fn peak_bytes(&self) -> u64 {
+        self.size("VmHWM:")
+    }
+
+    /// A size from the kernel's status page for the process.
+    pub fn size(&self, label: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        status.split_whitespace().skip_while(|word| *word != label).nth(1).unwrap().parse::<u64>().unwrap() << 10
     }
 
     pub fn wait_for_exit(&mut self) -> ExitStatus {

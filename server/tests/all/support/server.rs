@@ -26,6 +26,7 @@ pub struct Server {
 pub fn weirgate() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_weirgate"));
     command.env_clear().env("WEIRGATE_GRPC_ADDR", "127.0.0.1:0").env("WEIRGATE_HTTP_ADDR", "127.0.0.1:0");
+    command.env("WEIRGATE_DRAIN_DELAY", "0s").env("WEIRGATE_ADMIN_ADDR", "127.0.0.1:0");
     command
 }
 

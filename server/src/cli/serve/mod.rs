@@ -1,28 +1,26 @@
 //! `weirgate serve`.
 
-use std::{
-    io::{self, IsTerminal},
-    net::SocketAddr,
-    num::NonZero,
-    path::PathBuf,
-    process::ExitCode,
-    thread,
-    time::Duration,
-};
+mod listeners;
+
+use std::{net::SocketAddr, num::NonZero, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::anyhow;
-use clap::{ArgGroup, Args, ValueEnum};
+use clap::{ArgGroup, Args};
 use serde_json::json;
 use tracing::level_filters::LevelFilter;
-use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::{filter::Targets, prelude::*};
 
-use super::{ask::DEFAULT_ADDR, block_on, counted, parse_duration, print};
+use super::{ask::DEFAULT_ADDR, block_on, counted, parse_duration, print, traces::Traces};
 use crate::{
-    rules::{DEFAULT_DOMAIN, RuleSet, Source, read_sources},
-    serve::{self, Settings},
+    api::http::NativeSite,
+    rules::{DEFAULT_DOMAIN, RuleSet, RulesError, Source, read_sources},
+    serve::{
+        Address, Server, Settings,
+        reload::{self, Reloads},
+        telemetry::{self, LogFormat},
+    },
     store::RedisAddress,
 };
+use listeners::Listeners;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("rules").required(true))]
@@ -49,12 +47,6 @@ pub struct Serve {
     /// Threads that serve calls [default: the CPUs that this process may use].
     #[arg(long, env = "WEIRGATE_WORKERS", value_name = "N")]
     workers: Option<NonZero<usize>>,
-    /// Serves the native API, Envoy's, health and reflection.
-    #[arg(long, env = "WEIRGATE_GRPC_ADDR", default_value = DEFAULT_ADDR, value_name = "IP:PORT")]
-    grpc_addr: SocketAddr,
-    /// Serves /healthz, /readyz and /metrics.
-    #[arg(long, env = "WEIRGATE_HTTP_ADDR", default_value = "127.0.0.1:8080", value_name = "IP:PORT")]
-    http_addr: SocketAddr,
     /// Reserved for an admin API. Nothing listens there.
     #[arg(long, env = "WEIRGATE_ADMIN_ADDR", default_value = "127.0.0.1:6070", value_name = "IP:PORT", hide = true)]
     admin_addr: SocketAddr,
@@ -63,12 +55,10 @@ pub struct Serve {
     /// off, error, warn, info or debug.
     #[arg(long, env = "WEIRGATE_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
     log_level: LevelFilter,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
+    #[command(flatten)]
+    listeners: Listeners,
+    #[command(flatten)]
+    traces: Traces,
 }
 
 impl Serve {
@@ -93,22 +83,31 @@ impl Serve {
             Some(domain) if rules.domain(DEFAULT_DOMAIN).is_none() => format!(" --domain {}", shell_word(&domain.name)),
             _ => String::new(),
         };
-        let _flush_on_exit = self.start_logging();
+        let _flush_on_exit = telemetry::start_logging(self.log_format, self.log_level);
+        let _flush_traces_on_exit = self.traces.start(Vec::new())?;
+        let metrics = telemetry::prometheus()?.install_recorder()?;
         let settings = Settings {
-            rules,
-            watch,
             redis,
             store_timeout: self.store_timeout,
             max_keys: self.max_keys,
-            workers: self.workers.map_or_else(thread::available_parallelism, Ok)?,
-            grpc_addr: self.grpc_addr,
-            http_addr: self.http_addr,
+            workers: self.workers,
+            ..self.listeners.settings(rules, Arc::new(NativeSite::new(metrics.clone())))
         };
-        block_on(serve::run(settings, |grpc, http| {
+        block_on(async {
+            tokio::spawn(telemetry::keep_up(metrics));
+            let server = Server::start(settings).await?;
+            if let Some((path, sources)) = watch {
+                let reloads = Reloads::new(server.shared());
+                let apply = move |read: &Result<Vec<Source>, RulesError>| {
+                    reloads.apply(read.as_deref().map_err(Clone::clone).and_then(RuleSet::compile));
+                };
+                reload::watch(Ok(sources), move || read_sources(&path), apply)?;
+            }
             // The server is no less useful if nobody reads this.
-            let _ = print(&banner(&summary, grpc, http, &domain_flag));
-        }))?;
-        Ok(ExitCode::SUCCESS)
+            let _ = print(&banner(&summary, &server.grpc, &server.http[0], &domain_flag));
+            server.run_until_signal().await;
+            Ok(ExitCode::SUCCESS)
+        })
     }
 
     fn rules_from_flags(&self) -> anyhow::Result<RuleSet> {
@@ -123,24 +122,9 @@ impl Serve {
             error.into()
         })
     }
-
-    /// Lines that the reader of stderr is too slow for are dropped, so that logging never holds up a call.
-    fn start_logging(&self) -> WorkerGuard {
-        let (writer, guard) = NonBlockingBuilder::default().buffered_lines_limit(4096).finish(io::stderr());
-        let layer = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
-        let layer = match self.log_format {
-            LogFormat::Text => layer.with_ansi(io::stderr().is_terminal()).boxed(),
-            LogFormat::Json => layer.json().flatten_event(true).boxed(),
-        };
-        // Libraries' debug logs would show callers' values.
-        let targets =
-            Targets::new().with_target("weirgate", self.log_level).with_default(self.log_level.min(LevelFilter::WARN));
-        tracing_subscriber::registry().with(layer).with(targets).init();
-        guard
-    }
 }
 
-fn banner(summary: &str, grpc: SocketAddr, http: SocketAddr, domain_flag: &str) -> String {
+fn banner(summary: &str, grpc: &Address, http: &Address, domain_flag: &str) -> String {
     let program = shell_word(&std::env::args_os().next().unwrap_or_default().to_string_lossy());
     let addr_flag = if grpc.to_string() == DEFAULT_ADDR { String::new() } else { format!(" --addr {grpc}") };
     format!(
