@@ -1,19 +1,19 @@
 //! One connection to Redis, with one script in flight at a time.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
-use deadpool_redis::{Connection, Pool};
 use metrics::{Counter, Histogram, counter, histogram};
-use redis::{ErrorKind, ServerErrorKind, Value};
+use redis::{ErrorKind, ServerErrorKind, Value, aio::MultiplexedConnection as Connection};
 use tokio::{
     sync::{Mutex, mpsc, oneshot},
     time::{Instant, sleep, timeout},
 };
 
 use super::{
-    LANES,
+    LANES, RedisAddress,
     breaker::Breaker,
+    dialer::{CONNECT_TIMEOUT, within},
     script::{Batch, Reply, SOURCE},
 };
 use crate::{
@@ -28,8 +28,6 @@ const LOG_WEIGHT: usize = 2;
 /// A lane takes its share of the waiting calls, but at least this many, over which to spread a script's fixed cost.
 const MIN_SHARE: usize = 16;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
-/// Connecting takes several round trips, so it gets longer than a short `--store-timeout` would give it.
-const MIN_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// An idle connection is tested this often, so that a call is seldom the first to find it dead.
 const IDLE_PING: Duration = Duration::from_millis(250);
 
@@ -40,7 +38,7 @@ pub struct Job {
 }
 
 pub struct Lane {
-    pool: Pool,
+    address: RedisAddress,
     queue: Arc<Mutex<mpsc::Receiver<Job>>>,
     breaker: Arc<Breaker>,
     timeout: Duration,
@@ -55,14 +53,14 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(
-        pool: Pool,
+        address: RedisAddress,
         queue: Arc<Mutex<mpsc::Receiver<Job>>>,
         breaker: Arc<Breaker>,
         timeout: Duration,
         clock: Clock,
     ) -> Self {
         Self {
-            pool,
+            address,
             queue,
             breaker,
             timeout,
@@ -81,7 +79,7 @@ impl Lane {
 
     pub async fn run(mut self, number: usize) {
         loop {
-            match within(self.timeout.max(MIN_CONNECT_TIMEOUT), self.connect()).await {
+            match within(self.timeout.max(CONNECT_TIMEOUT), self.connect()).await {
                 Ok(mut connection) => {
                     self.breaker.connected(number);
                     let Err(error) = self.serve(&mut connection).await else { return };
@@ -89,7 +87,6 @@ impl Lane {
                     self.jobs.clear();
                     self.errors.increment(1);
                     tracing::warn!(error = format!("{error:#}"), "reconnecting to Redis");
-                    drop(Connection::take(connection));
                 }
                 Err(error) => {
                     self.errors.increment(1);
@@ -108,9 +105,10 @@ impl Lane {
 
     /// The write stores nothing, but proves more than a PING would: a replica, or a Redis that is out of memory, refuses it.
     async fn connect(&self) -> anyhow::Result<Connection> {
-        // A connection that failed this test must not be recycled: its address may now lead elsewhere.
-        self.pool.retain(|_, _| false);
-        let mut connection = self.pool.get().await.map_err(|error| anyhow::anyhow!("{error}"))?;
+        let super::address::Servers::One(endpoint) = &self.address.servers else {
+            anyhow::bail!("counters need a single primary")
+        };
+        let mut connection = self.address.dialer.connect(endpoint).await?;
         load_script(&mut connection).await?;
         Batch::default().command(&self.clock).exec_async(&mut connection).await.context("the script does not run")?;
         let mut empty_write = redis::cmd("SET");
@@ -175,8 +173,4 @@ impl Lane {
 
 async fn load_script(connection: &mut Connection) -> redis::RedisResult<()> {
     redis::cmd("SCRIPT").arg("LOAD").arg(SOURCE.as_str()).exec_async(connection).await
-}
-
-async fn within<T>(limit: Duration, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    timeout(limit, work).await.map_err(|_| io::Error::from(io::ErrorKind::TimedOut))?
 }

@@ -253,6 +253,8 @@ local function write(log, passed)
     take(log, now + plan.period)
   elseif effect == ADD then
     charge(log, amount, now + plan.period)
+  elseif effect == REMOVE and plan.permits and amount > 1 then
+    clear(log)
   elseif log.used > 0 and plan.permits and (effect == REMOVE or effect == RENEW) then
     held = release(log, now)
     if held and effect == RENEW then

@@ -2,18 +2,23 @@
 
 mod address;
 mod breaker;
+mod control;
+mod dialer;
+mod heartbeat;
 mod lane;
 mod script;
+mod topology;
 
 use std::{sync::Arc, time::Duration};
 
-use deadpool_redis::{Manager, Pool};
-use redis::AsyncConnectionConfig;
 use tokio::sync::{Mutex, mpsc, oneshot};
 
 use super::{Check, Clock, Outcome};
 pub use address::RedisAddress;
 use breaker::Breaker;
+pub use control::Control;
+pub use dialer::{Login, RedisOptions};
+pub use heartbeat::Heartbeat;
 use lane::{Job, Lane};
 
 /// Scripts in flight, so that Redis runs one while the worker answers another's calls and gathers the next. With only
@@ -40,15 +45,11 @@ pub struct RedisStore {
 impl RedisStore {
     /// Connects in the background, on the current runtime, until the store is dropped.
     pub fn new(address: &RedisAddress, timeout: Duration, clock: Clock) -> Self {
-        // The lanes set their own deadlines.
-        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        let manager = Manager::new_with_config(address.0.clone(), config).expect("the address is already parsed");
-        let pool = Pool::builder(manager).max_size(LANES).build().expect("a pool without timeouts always builds");
         let (queue, jobs) = mpsc::channel(MAX_QUEUED_CALLS);
         let jobs = Arc::new(Mutex::new(jobs));
         let breaker = Arc::new(Breaker::new());
         for number in 0..LANES {
-            tokio::spawn(Lane::new(pool.clone(), jobs.clone(), breaker.clone(), timeout, clock.clone()).run(number));
+            tokio::spawn(Lane::new(address.clone(), jobs.clone(), breaker.clone(), timeout, clock.clone()).run(number));
         }
         Self { queue, breaker, timeout }
     }

@@ -39,8 +39,10 @@ impl Redis {
         redis::cmd(words[0]).arg(&words[1..]).query(&mut connection).unwrap()
     }
 
+    /// The counters' keys, not the heartbeat's or the overrides'.
     pub fn keys(&self) -> Vec<String> {
         let mut keys: Vec<String> = self.run(&["KEYS", "*"]);
+        keys.retain(|key| !key.ends_with("instances") && !key.ends_with("overrides"));
         keys.sort();
         keys
     }

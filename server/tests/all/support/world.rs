@@ -162,7 +162,7 @@ impl World {
 
     /// The counters that the store holds. The memory store first drops those that have expired.
     pub fn counters(&self) -> usize {
-        self.redis.as_ref().map_or_else(|| self.shared.memory.sweep(), |redis| redis.run(&["DBSIZE"]))
+        self.redis.as_ref().map_or_else(|| self.shared.memory.sweep(), |redis| redis.keys().len())
     }
 
     #[track_caller]

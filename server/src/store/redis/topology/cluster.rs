@@ -1,0 +1,109 @@
+//! A cluster's map of slots, and its redirections.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use futures_util::future::select_ok;
+use redis::{ServerError, ServerErrorKind, Value, from_redis_value_ref};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
+
+use super::{Bulletin, Dialer, Endpoint, Layout};
+use crate::store::redis::dialer::{CONNECT_TIMEOUT, within};
+
+const SLOTS: u16 = 16_384;
+/// Redirections and failures prompt an inquiry, so the poll only catches what brings neither.
+const POLL: Duration = Duration::from_secs(5);
+const MIN_PAUSE: Duration = Duration::from_millis(250);
+/// A node that has not answered by then may be dead, so another is asked too.
+const HEDGE: Duration = Duration::from_millis(100);
+
+/// A node's answer that it did not run a command, because its keys are elsewhere.
+#[derive(Clone)]
+pub enum Redirect {
+    Moved(Endpoint),
+    /// The slot is moving, and none of the keys is still here. The command must follow an `ASKING`.
+    Ask(Endpoint),
+    /// The slot is moving, and neither node has all of the keys.
+    Scattered,
+}
+
+impl Redirect {
+    pub fn read(error: &ServerError, from: &Endpoint) -> Option<Self> {
+        let target = || {
+            let (host, port) = error.details()?.split_once(' ')?.1.rsplit_once(':')?;
+            Some(announced(host, port.parse().ok()?, from))
+        };
+        match error.kind()? {
+            ServerErrorKind::Moved => target().map(Self::Moved),
+            ServerErrorKind::Ask => target().map(Self::Ask),
+            ServerErrorKind::TryAgain => Some(Self::Scattered),
+            _ => None,
+        }
+    }
+}
+
+/// A node that names no host means the one by which it was reached.
+fn announced(host: &str, port: u16, by: &Endpoint) -> Endpoint {
+    match (host, by) {
+        ("", Endpoint::Tcp(host, _)) => Endpoint::Tcp(host.clone(), port),
+        _ => Endpoint::Tcp(host.to_owned(), port),
+    }
+}
+
+pub async fn watch(seeds: &[Endpoint], dialer: &Dialer, doubts: &Notify, mut bulletin: Bulletin) {
+    let mut members = Vec::new();
+    loop {
+        let mut nodes: Vec<_> = members.iter().chain(seeds.iter().filter(|seed| !members.contains(*seed))).collect();
+        fastrand::shuffle(&mut nodes);
+        let inquiries = (0..).zip(nodes).map(|(turn, node)| {
+            Box::pin(async move {
+                sleep(HEDGE * turn).await;
+                within(CONNECT_TIMEOUT, inquire(node, dialer)).await.with_context(|| node.to_string())
+            })
+        });
+        match select_ok(inquiries).await.map(|(found, _others)| found) {
+            Ok((layout, found)) => {
+                members = found;
+                bulletin.found(layout);
+                let _ = timeout(POLL, doubts.notified()).await;
+            }
+            Err(error) => bulletin.failed(&error),
+        }
+        sleep(MIN_PAUSE).await;
+    }
+}
+
+/// The layout as one node sees it, and every node that it names, replicas too.
+async fn inquire(node: &Endpoint, dialer: &Dialer) -> anyhow::Result<(Layout, Vec<Endpoint>)> {
+    let mut connection = dialer.connect(node).await?;
+    let (info, ranges): (String, Vec<Vec<Value>>) =
+        redis::pipe().cmd("CLUSTER").arg("INFO").cmd("CLUSTER").arg("SLOTS").query_async(&mut connection).await?;
+    // A node that is cut off from the rest still answers, with a map that they may have replaced.
+    ensure!(info.contains("cluster_state:ok"), "the cluster is down");
+    let (mut layout, mut members) = (Layout::all_on(None), Vec::new());
+    for range in ranges {
+        let [first, last, holders @ ..] = &range[..] else { continue };
+        let slots = from_redis_value_ref::<u16>(first)?..=from_redis_value_ref(last)?;
+        for (rank, holder) in holders.iter().enumerate() {
+            let Some([host, port, ..]) = holder.as_sequence() else { continue };
+            let host: Option<String> = from_redis_value_ref(host)?;
+            let holder = announced(&host.unwrap_or_default(), from_redis_value_ref(port)?, node);
+            for (tag, primary) in layout.0.iter_mut().enumerate() {
+                if rank == 0 && slots.contains(&slot(tag)) {
+                    *primary = Some(holder.clone());
+                }
+            }
+            if !members.contains(&holder) {
+                members.push(holder);
+            }
+        }
+    }
+    Ok((layout, members))
+}
+
+fn slot(tag: usize) -> u16 {
+    crc16::State::<crc16::XMODEM>::calculate(&[tag / 10, tag % 10].map(|digit| b'0' + digit as u8)) % SLOTS
+}

@@ -1,0 +1,91 @@
+//! The primary that the sentinels name.
+//!
+//! A primary that has been replaced while it was paused or cut off takes writes, with no error, until a sentinel
+//! demotes it. So every sentinel is followed all the time, and the newest configuration wins.
+
+use std::{collections::HashMap, convert::Infallible, time::Duration};
+
+use anyhow::Context;
+use futures_util::{StreamExt, future::join_all};
+use parking_lot::Mutex;
+use redis::{
+    aio::{MultiplexedConnection, PubSubStream},
+    cmd,
+};
+use tokio::time::{sleep, timeout};
+
+use super::{Bulletin, Dialer, Endpoint, Layout};
+use crate::store::redis::dialer::{CONNECT_TIMEOUT, open, within};
+
+/// The sentinel that leads a failover knows the new primary well before it announces it.
+const POLL: Duration = Duration::from_millis(500);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
+
+enum Report {
+    Awaited,
+    Failed,
+    Epoch(u64),
+}
+
+pub async fn watch(sentinels: &[Endpoint], name: &str, dialer: &Dialer, bulletin: Bulletin) {
+    let state = &Mutex::new((sentinels.iter().map(|_| Report::Awaited).collect::<Vec<_>>(), bulletin));
+    let follow = |(index, sentinel): (usize, _)| async move {
+        let named = |epoch, endpoint| {
+            let (reports, bulletin) = &mut *state.lock();
+            reports[index] = Report::Epoch(epoch);
+            if !reports.iter().any(|report| matches!(report, Report::Epoch(other) if *other > epoch)) {
+                bulletin.found(Layout::all_on(Some(&endpoint)));
+            }
+        };
+        loop {
+            let Err(error) =
+                listen(sentinel, name, dialer, named).await.with_context(|| format!("sentinel {sentinel}"));
+            {
+                let (reports, bulletin) = &mut *state.lock();
+                if !matches!(std::mem::replace(&mut reports[index], Report::Failed), Report::Failed) {
+                    tracing::warn!(error = format!("{error:#}"), "a sentinel is unavailable");
+                }
+                if reports.iter().all(|report| matches!(report, Report::Failed)) {
+                    bulletin.failed(&error);
+                }
+            }
+            sleep(RECONNECT_PAUSE).await;
+        }
+    };
+    join_all(sentinels.iter().enumerate().map(follow)).await;
+}
+
+/// Tells `named` the configuration's epoch and its primary, at every switch and every poll.
+async fn listen(
+    sentinel: &Endpoint,
+    name: &str,
+    dialer: &Dialer,
+    named: impl Fn(u64, Endpoint),
+) -> anyhow::Result<Infallible> {
+    let (mut connection, mut switches) = within(CONNECT_TIMEOUT, connect(sentinel, dialer)).await?;
+    loop {
+        // The epoch is read first, so that an old address is never paired with a new epoch.
+        let mut inquiry = redis::pipe();
+        inquiry.cmd("SENTINEL").arg("MASTER").arg(name).cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(name);
+        let (fields, (host, port)): (HashMap<String, String>, _) =
+            within(CONNECT_TIMEOUT, async { Ok(inquiry.query_async(&mut connection).await?) }).await?;
+        named(fields.get("config-epoch").context("it gave no epoch")?.parse()?, Endpoint::Tcp(host, port));
+        if let Ok(switch) = timeout(POLL, switches.next()).await {
+            switch.context("it closed the connection")?;
+        }
+    }
+}
+
+async fn connect(sentinel: &Endpoint, dialer: &Dialer) -> anyhow::Result<(MultiplexedConnection, PubSubStream)> {
+    let options = &dialer.options;
+    let mut client = dialer.client(sentinel, &options.sentinel_login, 0)?;
+    let mut connection = open(&client).await?;
+    let greeting = cmd("PING").exec_async(&mut connection).await;
+    if options.sentinel_login.is_empty() && greeting.is_err_and(|error| error.code() == Some("NOAUTH")) {
+        client = dialer.client(sentinel, &options.login, 0)?;
+        connection = open(&client).await?;
+    }
+    let mut switches = client.get_async_pubsub().await?;
+    switches.subscribe("+switch-master").await?;
+    Ok((connection, switches.into_on_message()))
+}
