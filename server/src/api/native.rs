@@ -8,7 +8,7 @@ use weirgate_proto::v1::{self, AdjustRequest, PermitRequest, ReleaseResponse, Re
 use super::{duration, headers, outline::TooMany};
 use crate::{
     engine::{Decision, Engine},
-    limit::{Micros, Wait},
+    limit::{Algorithm, Micros, Wait},
     rules::{Call, Intent, PERMIT},
 };
 
@@ -27,6 +27,8 @@ pub async fn should_rate_limit(
     let decision = engine.decide(&policy, &request.domain, &call, patience).await?;
     let mut response = describe(&decision);
     if decision.took_permit() {
+        let permits = decision.rulings.iter().filter(|ruling| ruling.algorithm == Algorithm::Concurrency);
+        response.permit_ttl = permits.map(|ruling| ruling.rate.period.micros()).min().and_then(duration);
         response.permit = decision.new_permit.or_else(|| request.attributes.get(PERMIT).cloned()).unwrap_or_default();
     }
     Ok(response)

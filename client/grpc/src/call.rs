@@ -1,0 +1,146 @@
+//! One call, and the ways to make it.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use tonic::codegen::BoxFuture;
+use weirgate_proto::v1::{AdjustRequest, ShouldRateLimitRequest};
+
+use crate::{Client, Decision, Error, OnUnreachable, Reservation, client::LONGEST_TIMEOUT, pool::Home};
+
+/// The spread of [`Call::wait`]'s retries starts at the first and doubles up to the second, beside a tenth of the wait.
+const JITTER: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(250)];
+
+/// A call that is being put together. Awaiting it sends it.
+///
+/// `Cost` is `u64` for [`Client::should_rate_limit`], and `i64` for [`Client::adjust`].
+#[derive(Clone, Debug)]
+#[must_use = "a call does nothing until it is awaited"]
+pub struct Call<Cost = u64> {
+    client: Client,
+    request: ShouldRateLimitRequest,
+    cost: Cost,
+    timeout: Duration,
+}
+
+impl<Cost> Call<Cost> {
+    pub(crate) fn new(client: &Client, key: String, cost: Cost) -> Self {
+        let request = ShouldRateLimitRequest { key, domain: client.0.domain.clone(), ..Default::default() };
+        Self { client: client.clone(), request, cost, timeout: client.0.timeout }
+    }
+
+    /// The domain whose rules apply, in place of the client's.
+    pub fn domain(mut self, domain: impl Into<String>) -> Self {
+        self.request.domain = domain.into();
+        self
+    }
+
+    /// Sets an attribute for the rules to match or count by.
+    pub fn attribute(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.request.attributes.insert(name.into(), value.into());
+        self
+    }
+
+    /// How long the server may take to answer, in place of the client's timeout.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: timeout.min(LONGEST_TIMEOUT), ..self }
+    }
+}
+
+impl Call {
+    /// How long the caller would wait for its turn in a leaky bucket. It must then sleep for [`Decision::delay`].
+    pub fn max_delay(mut self, max_delay: Duration) -> Self {
+        // Both its seconds and its nanoseconds then fit the wire's signed fields.
+        self.request.max_delay = max_delay.min(Duration::from_secs(u32::MAX.into())).try_into().ok();
+        self
+    }
+
+    /// Waits until the work may start, for at most `time_limit` and one answer.
+    ///
+    /// It sleeps through a leaky bucket's delay, and after a denial it asks again at the retry time, with jitter. It
+    /// returns the denial as soon as that time is past the limit. It never asks again after an outage, since that call
+    /// may have been charged.
+    ///
+    /// ```no_run
+    /// # use std::time::Duration;
+    /// # async fn example(client: weirgate_client::Client) -> Result<(), weirgate_client::Error> {
+    /// if client.should_rate_limit("sms-vendor", 1).wait(Duration::from_secs(10)).await?.allowed() {
+    ///     println!("our turn");
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn wait(self, time_limit: Duration) -> Result<Decision, Error> {
+        let (started, mut jitter) = (Instant::now(), JITTER[0]);
+        let time_left = || time_limit.saturating_sub(started.elapsed());
+        let max_delay = self.request.max_delay.and_then(|delay| delay.try_into().ok()).unwrap_or(Duration::MAX);
+        loop {
+            let mut decision = self.clone().max_delay(max_delay.min(time_left())).ask().await?;
+            if decision.allowed() {
+                decision.sleep_through_delay().await;
+                return Ok(decision);
+            }
+            let is_worth_it = |wait: &Duration| *wait <= time_left() && decision.unreachable().is_none();
+            let Some(wait) = decision.retry_after().filter(is_worth_it) else { return Ok(decision) };
+            drop(decision);
+            sleep((wait + (wait / 10 + jitter).mul_f32(fastrand::f32())).min(time_left())).await;
+            jitter = JITTER[1].min(jitter * 2);
+        }
+    }
+
+    /// Charges the cost as an estimate, to be settled once the true cost is known.
+    ///
+    /// ```no_run
+    /// # async fn example(client: weirgate_client::Client) -> Result<(), weirgate_client::Error> {
+    /// # let complete = async || 1234;
+    /// let reservation = client.should_rate_limit("tenant:acme", 4000).reserve().await?;
+    /// if reservation.decision().allowed() {
+    ///     let tokens_used = complete().await;
+    ///     reservation.settle(tokens_used).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn reserve(self) -> Result<Reservation, Error> {
+        Ok(Reservation { decision: self.clone().ask().await?, estimate: self.cost, call: self })
+    }
+
+    async fn ask(self) -> Result<Decision, Error> {
+        let Self { client, request, cost, timeout } = self;
+        let answer = client.running().queue.ask(ShouldRateLimitRequest { cost: Some(cost), ..request }, timeout).await;
+        match (answer, client.0.on_unreachable) {
+            (Err(Error::Unreachable(cause)), choice @ (OnUnreachable::Allow | OnUnreachable::Deny)) => {
+                Ok(Decision::stand_in(choice == OnUnreachable::Allow, cause))
+            }
+            (answer, _) => answer,
+        }
+    }
+}
+
+impl<Cost> Call<Cost> {
+    pub(crate) async fn adjust(self, cost: i64, preferred: Option<Home>) -> Result<Decision, Error> {
+        let ShouldRateLimitRequest { key, domain, attributes, .. } = self.request;
+        let request = AdjustRequest { key, cost: Some(cost), domain, attributes };
+        let pool = &self.client.running().pool;
+        let answer =
+            pool.send(request, self.timeout, preferred, |mut grpc, request| async move { grpc.adjust(request).await });
+        Ok(Decision::new(answer.await?, None, None))
+    }
+}
+
+impl IntoFuture for Call {
+    type Output = Result<Decision, Error>;
+    type IntoFuture = BoxFuture<Decision, Error>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.ask())
+    }
+}
+
+impl IntoFuture for Call<i64> {
+    type Output = Result<Decision, Error>;
+    type IntoFuture = BoxFuture<Decision, Error>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let cost = self.cost;
+        Box::pin(self.adjust(cost, None))
+    }
+}

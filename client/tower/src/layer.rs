@@ -1,0 +1,138 @@
+//! The layer's settings, which turn a request into a call.
+
+use std::{
+    fmt,
+    net::{IpAddr, Ipv6Addr},
+    sync::Arc,
+    time::Duration,
+};
+
+use http::request::Parts;
+use weirgate_client::{Call, Client};
+
+use crate::{RateLimit, extract::Extracted, refusal::Refusal};
+
+type Read<T> = Arc<dyn Fn(&Parts) -> T + Send + Sync>;
+
+/// Asks Weirgate about each request. The [crate's page](crate) has examples.
+#[derive(Clone)]
+#[must_use]
+pub struct RateLimitLayer {
+    client: Client,
+    key: Read<Extracted>,
+    is_key_optional: bool,
+    attributes: Vec<(String, Read<Extracted>)>,
+    cost: Read<u64>,
+    pub(crate) skip: Read<bool>,
+    domain: Option<String>,
+    max_delay: Option<Duration>,
+}
+
+impl RateLimitLayer {
+    /// `key` is a closure, or one of [`extract`](crate::extract)'s. The deadline, and what an outage means, are the
+    /// client's.
+    pub fn new<T: Into<Extracted>>(client: Client, key: impl Fn(&Parts) -> T + Send + Sync + 'static) -> Self {
+        Self {
+            client,
+            key: Arc::new(move |request| key(request).into()),
+            is_key_optional: false,
+            attributes: Vec::new(),
+            cost: Arc::new(|_| 1),
+            skip: Arc::new(|_| false),
+            domain: None,
+            max_delay: None,
+        }
+    }
+
+    /// Sends an attribute, where the request has it.
+    pub fn attribute<T: Into<Extracted>>(
+        mut self,
+        name: impl Into<String>,
+        value: impl Fn(&Parts) -> T + Send + Sync + 'static,
+    ) -> Self {
+        self.attributes.push((name.into(), Arc::new(move |request| value(request).into())));
+        self
+    }
+
+    /// Asks about a request that has no key by its attributes alone, where it would get a 400.
+    ///
+    /// A rule with `per: key` does not apply to such a request, so have one with `without: key`.
+    ///
+    /// ```
+    /// # use weirgate_tower::{Client, RateLimitLayer, extract};
+    /// # let client = Client::connect("http://127.0.0.1:8081")?;
+    /// let limits = RateLimitLayer::new(client, extract::header("x-api-key"))
+    ///     .optional_key()
+    ///     .attribute("ip", extract::peer_ip([]));
+    /// # Ok::<_, Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn optional_key(self) -> Self {
+        Self { is_key_optional: true, ..self }
+    }
+
+    /// What a request costs. It is 1 otherwise.
+    pub fn cost(self, cost: impl Fn(&Parts) -> u64 + Send + Sync + 'static) -> Self {
+        Self { cost: Arc::new(cost), ..self }
+    }
+
+    /// Lets some requests, such as health checks, pass without asking.
+    pub fn skip(self, skip: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
+        Self { skip: Arc::new(skip), ..self }
+    }
+
+    /// The domain whose rules apply, in place of the client's.
+    pub fn domain(self, domain: impl Into<String>) -> Self {
+        Self { domain: Some(domain.into()), ..self }
+    }
+
+    /// Holds a request for up to this long, until its turn in a leaky bucket.
+    pub fn max_delay(self, max_delay: Duration) -> Self {
+        Self { max_delay: Some(max_delay), ..self }
+    }
+
+    pub(crate) fn call_for(&self, request: &Parts) -> Result<Call, Refusal> {
+        let key = match (self.key)(request) {
+            Extracted::Address(IpAddr::V6(address)) => format!("{}/64", address & Ipv6Addr::from_bits(!0 << 64)),
+            key => text(key)?.unwrap_or_default(),
+        };
+        let mut is_known = !key.is_empty();
+        let mut call = self.client.should_rate_limit(key, (self.cost)(request));
+        for (name, value) in &self.attributes {
+            if let Some(value) = text(value(request))? {
+                call = call.attribute(name, value);
+                is_known |= self.is_key_optional;
+            }
+        }
+        if let Some(domain) = &self.domain {
+            call = call.domain(domain);
+        }
+        if let Some(max_delay) = self.max_delay {
+            call = call.max_delay(max_delay);
+        }
+        if is_known { Ok(call) } else { Err(Refusal::Invalid("the request has no key to be rate-limited by".into())) }
+    }
+}
+
+fn text(extracted: Extracted) -> Result<Option<String>, Refusal> {
+    match extracted {
+        Extracted::Text(text) => Ok(Some(text)),
+        Extracted::Address(address) => Ok(Some(address.to_string())),
+        Extracted::Absent => Ok(None),
+        Extracted::Invalid(message) => Err(Refusal::Invalid(message)),
+        Extracted::Failed(reason) => Err(Refusal::Failed(reason)),
+    }
+}
+
+impl<S> tower::Layer<S> for RateLimitLayer {
+    type Service = RateLimit<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        RateLimit { inner, layer: Arc::new(self.clone()) }
+    }
+}
+
+impl fmt::Debug for RateLimitLayer {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("RateLimitLayer").field("client", &self.client).finish_non_exhaustive()
+    }
+}
