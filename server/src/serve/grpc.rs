@@ -2,44 +2,98 @@
 //!
 //! Decisions are served straight on h2, without the layers of hyper and tonic, which would cost more than deciding does.
 
-use std::{pin::pin, sync::Arc};
+use std::{
+    future::poll_fn,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll},
+};
 
-use tokio::time::timeout;
+use h2::server::Connection;
+use tokio::time::{MissedTickBehavior, interval, timeout};
 
-use super::{STALL_TIMEOUT, listener::Stream, socket::Gathering, unary, worker::Services};
+use super::{
+    STALL_TIMEOUT,
+    backlog::{Link, Reply, Share},
+    listener::Stream,
+    socket::Socket,
+    standard, unary,
+    worker::Services,
+};
 use crate::api::Method;
 
 const MAX_STREAMS: u32 = 1024;
-/// A stall behind Envoy queues a reset for every call that timed out, and h2 ends a connection at 20 by default.
-const MAX_RESETS_BEFORE_ACCEPT: usize = 16 * 1024;
-const WINDOW_BYTES: u32 = 1 << 20;
+pub const WINDOW_BYTES: u32 = 1 << 20;
 const MAX_HEADER_BYTES: u32 = 16 << 10;
+/// How much a connection reads before its calls, and other connections, get their turn.
+const TURN_BYTES: usize = 64 << 10;
+/// A stall behind Envoy queues a reset for every call that timed out, and h2 ends a connection at 20 by default. This is
+/// more than a turn can read.
+const MAX_RESETS_BEFORE_ACCEPT: usize = 16 * 1024;
+/// While a worker has more calls than this still to start, further ones are left in the kernel's buffers.
+const MAX_UNSTARTED_CALLS: usize = 4096;
 
-pub async fn serve_connection(socket: Box<dyn Stream>, services: Arc<Services>) -> anyhow::Result<()> {
+pub async fn serve_connection(stream: Box<dyn Stream>, services: Arc<Services>) -> anyhow::Result<()> {
+    let Services { lifetime, dropped_connections, .. } = &*services;
+    let ration = Arc::new(AtomicUsize::new(usize::MAX));
     let handshake = h2::server::Builder::new()
         .max_concurrent_streams(MAX_STREAMS)
         .max_pending_accept_reset_streams(MAX_RESETS_BEFORE_ACCEPT)
         .initial_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
         .max_header_list_size(MAX_HEADER_BYTES)
-        .handshake(Gathering(socket));
-    let mut connection = services.lifetime.unless_drained(timeout(STALL_TIMEOUT, handshake)).await???;
-    let mut retirement = pin!(services.lifetime.retirement());
+        .handshake(Socket::new(stream, ration.clone()));
+    let mut connection = lifetime.unless_drained(timeout(STALL_TIMEOUT, handshake)).await???;
+    let link = Link::new(services.clone());
+    let mut share = Share::new(&link);
+    let mut looks = interval(STALL_TIMEOUT);
+    looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (mut retirement, mut grace) = (pin!(lifetime.retirement()), pin!(lifetime.end_of_grace()));
     let mut is_closing = false;
-    loop {
+    let fault = loop {
+        let serve = poll_fn(|context| {
+            let is_busy = services.unstarted_calls.load(Relaxed) > MAX_UNSTARTED_CALLS;
+            ration.store(if is_busy { 0 } else { TURN_BYTES }, Relaxed);
+            match poll_calls(&mut connection, &link, context) {
+                Poll::Pending if !share.fits(context.waker()) => Poll::Ready(None),
+                ended => ended.map(Some),
+            }
+        });
         tokio::select! {
             biased;
-            stream = connection.accept() => {
-                let Some((request, respond)) = stream.transpose()? else { return Ok(()) };
-                match Method::at(request.uri().path()) {
-                    Some(method) => drop(tokio::spawn(unary::serve(services.clone(), method, request, respond))),
-                    None => drop(tokio::spawn(services.standard.clone().serve(request, respond))),
-                }
-            }
+            ended = serve => match ended {
+                Some(ended) => return Ok(ended?),
+                None => break "it holds too many unfinished calls or unread replies",
+            },
+            _ = looks.tick() => if !share.has_kept_up() {
+                break "it does not read its replies";
+            },
             () = &mut retirement, if !is_closing => {
                 is_closing = true;
                 connection.graceful_shutdown();
             }
+            () = &mut grace, if is_closing => anyhow::bail!("its calls outlasted the grace"),
+        }
+    };
+    dropped_connections.increment(1);
+    anyhow::bail!(fault)
+}
+
+/// Starts the calls that have arrived, and writes the replies that are ready, until the connection ends.
+fn poll_calls(
+    connection: &mut Connection<Socket, Reply>,
+    link: &Arc<Link>,
+    context: &mut Context,
+) -> Poll<Result<(), h2::Error>> {
+    while let Some((request, respond)) = std::task::ready!(pin!(connection.accept()).poll(context)).transpose()? {
+        link.services.unstarted_calls.fetch_add(1, Relaxed);
+        match Method::at(request.uri().path()) {
+            Some(method) => drop(tokio::spawn(unary::serve(link.clone(), method, request, respond))),
+            None => drop(tokio::spawn(standard::serve(link.clone(), request, respond))),
         }
     }
+    Poll::Ready(Ok(()))
 }

@@ -14,13 +14,15 @@ use http_body::Body;
 use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    io,
+    time::{Instant, sleep, timeout},
+};
 
 use super::{
     STALL_TIMEOUT,
     listener::Stream,
     message::{Message, TooLarge},
-    socket::Gathering,
     worker::Services,
 };
 use crate::api::{Site, Visit};
@@ -30,6 +32,10 @@ const MAX_HEAD_BYTES: usize = 64 << 10;
 /// Longer than proxies keep an idle connection (nginx 60 s, Traefik 90 s, Caddy 120 s), so that they close it, and never
 /// send a request into our close.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(130);
+
+/// How long the rest of a refused request is read and thrown away. Closing on unread bytes would reset the connection,
+/// and a peer that is still writing would never see why.
+const DISCARD_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -49,36 +55,46 @@ struct Connection<'a> {
     steps: AtomicU64,
     /// The next answer is the last. Saying so in an answer cannot cross with a request, as closing when idle can.
     is_retired: AtomicBool,
+    has_refused: AtomicBool,
 }
 
 pub async fn serve_connection(
-    stream: Box<dyn Stream>,
+    mut stream: Box<dyn Stream>,
     services: &Services,
     site: &dyn Site,
     peer: IpAddr,
     access: Access,
 ) -> anyhow::Result<()> {
     let is_retired = (access == Access::ListenerFull).into();
-    let this = Connection { services, site, peer, access, steps: 0.into(), is_retired };
-    let service = service_fn(|request| this.serve(request));
-    let mut builder = http1::Builder::new();
-    builder.max_buf_size(MAX_HEAD_BYTES).header_read_timeout(None).writev(false);
-    let mut connection = pin!(builder.serve_connection(TokioIo::new(Gathering(stream)), service));
-    let retire = async {
-        services.lifetime.retirement().await;
-        this.is_retired.store(true, Relaxed);
-        services.lifetime.drained().await;
-    };
-    tokio::select! {
-        biased;
-        ended = &mut connection => return Ok(ended?),
-        () = this.silence() => anyhow::bail!("the peer was silent for too long"),
-        () = retire => connection.as_mut().graceful_shutdown(),
+    let connection =
+        Connection { services, site, peer, access, steps: 0.into(), is_retired, has_refused: false.into() };
+    let ended = connection.run(&mut *stream).await;
+    if connection.has_refused.into_inner() || ended.as_ref().is_err_and(hyper::Error::is_parse) {
+        timeout(DISCARD_TIME, io::copy(&mut stream, &mut io::sink())).await??;
     }
-    Ok(connection.await?)
+    Ok(ended?)
 }
 
 impl Connection<'_> {
+    async fn run(&self, stream: &mut dyn Stream) -> hyper::Result<()> {
+        let mut builder = http1::Builder::new();
+        builder.max_buf_size(MAX_HEAD_BYTES).header_read_timeout(None).writev(false);
+        let service = service_fn(|request| self.serve(request));
+        let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+        let retire = async {
+            self.services.lifetime.retirement().await;
+            self.is_retired.store(true, Relaxed);
+            self.services.lifetime.drained().await;
+        };
+        tokio::select! {
+            biased;
+            ended = &mut connection => return ended,
+            () = self.silence() => return Ok(()),
+            () = retire => connection.as_mut().graceful_shutdown(),
+        }
+        connection.await
+    }
+
     /// Waits until the peer has for too long neither sent a whole head nor taken its answer. Looking now and then costs
     /// a request less than a timer of its own would.
     async fn silence(&self) {
@@ -97,10 +113,10 @@ impl Connection<'_> {
     async fn serve(&self, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
         self.steps.fetch_add(1, Relaxed);
         let mut response = self.answer(request).await.unwrap_or_else(|(status, reason)| {
-            self.is_retired.store(true, Relaxed);
+            self.has_refused.store(true, Relaxed);
             self.site.refuse(status, reason)
         });
-        if self.is_retired.load(Relaxed) {
+        if self.is_retired.load(Relaxed) || self.has_refused.load(Relaxed) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         self.steps.fetch_add(1, Relaxed);
@@ -132,7 +148,9 @@ type Refusal = (StatusCode, &'static str);
 async fn read(mut body: Incoming, message: &mut Message<'_>) -> Result<(), Refusal> {
     let too_large = |TooLarge(reason)| (StatusCode::PAYLOAD_TOO_LARGE, reason);
     message.expect(body.size_hint().lower().try_into().unwrap_or(usize::MAX)).map_err(too_large)?;
-    while let Some(frame) = body.frame().await {
+    while !body.is_end_stream()
+        && let Some(frame) = body.frame().await
+    {
         let frame = frame.map_err(|_| (StatusCode::BAD_REQUEST, "the request's body is malformed or cut short"))?;
         let chunk = frame.into_data().unwrap_or_default();
         message.expect(message.bytes().len() + chunk.len()).map_err(too_large)?;

@@ -40,6 +40,11 @@ impl Lifetime {
         self.draining.run_until_cancelled(old).await;
     }
 
+    /// Waits for as long as a retired connection may stay. A drain has a deadline of its own.
+    pub async fn end_of_grace(&self) {
+        if self.draining.is_cancelled() { pending().await } else { sleep(self.grace).await }
+    }
+
     /// Waits until a quiet connection should be closed.
     pub async fn drained(&self) {
         self.draining.cancelled().await;

@@ -4,6 +4,8 @@
 //! connections on its own runtime, with its own link to Redis.
 
 pub mod admin;
+mod authority;
+mod backlog;
 mod grpc;
 mod http;
 mod lifetime;
@@ -22,15 +24,20 @@ mod unary;
 mod worker;
 pub mod xds;
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{
+    sync::{Arc, atomic::AtomicUsize},
+    thread,
+    time::Duration,
+};
 
+use metrics::counter;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{signal::unix::SignalKind, sync::Semaphore, time::sleep};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     engine::{Engine, Shared},
-    store::{Clock, RedisStore},
+    store::{Clock, Heartbeat, RedisStore},
 };
 use lifetime::Lifetime;
 pub use listener::Address;
@@ -53,6 +60,7 @@ pub struct Server {
     readiness: Readiness,
     draining: CancellationToken,
     ports: TaskTracker,
+    heartbeat: Option<Heartbeat>,
     signals: Signals,
     drain_delay: Duration,
     drain_timeout: Duration,
@@ -66,6 +74,7 @@ impl Server {
         let shared = Shared::new(settings.rules, settings.max_keys.get(), Clock::Store);
         let standard = StandardServices::new(settings.health_names, settings.readiness.clone()).await?;
         let large_messages = Arc::new(Semaphore::new(message::MAX_LARGE_BYTES));
+        let backlog_bytes = Arc::new(AtomicUsize::new(0));
         let lifetime = Lifetime {
             age: settings.connection_age,
             grace: settings.connection_grace,
@@ -77,6 +86,12 @@ impl Server {
             readiness: settings.readiness.clone(),
             standard: standard.clone(),
             large_messages: large_messages.clone(),
+            backlog_bytes: backlog_bytes.clone(),
+            unstarted_calls: 0.into(),
+            dropped_connections: counter!(
+                description: "gRPC connections closed for leaving calls unfinished or replies unread.",
+                "weirgate_dropped_connections_total"
+            ),
             lifetime: lifetime.for_worker(),
         };
         let count = settings.workers.map_or_else(thread::available_parallelism, Ok)?;
@@ -94,6 +109,7 @@ impl Server {
         let http = sites.map(|(listen, site)| open(listen, Protocol::Http(site))).collect::<Result<_, _>>()?;
         ports.close();
         tokio::spawn(sweep(shared.clone()));
+        let heartbeat = settings.redis.as_ref().map(Heartbeat::start);
         let Settings { readiness, drain_delay, drain_timeout, .. } = settings;
         Ok(Self {
             grpc,
@@ -102,6 +118,7 @@ impl Server {
             readiness,
             draining: lifetime.draining,
             ports,
+            heartbeat,
             signals,
             drain_delay,
             drain_timeout,
@@ -127,11 +144,13 @@ impl Server {
         }
         self.draining.cancel();
         tokio::select! {
-            () = self.ports.wait() => return,
-            () = sleep(self.drain_timeout) => {}
-            _ = self.signals.next() => {}
+            () = self.ports.wait() => {}
+            () = sleep(self.drain_timeout) => tracing::warn!("closing connections that are still open"),
+            _ = self.signals.next() => return,
         }
-        tracing::warn!("closing connections that are still open");
+        if let Some(heartbeat) = self.heartbeat {
+            heartbeat.leave().await;
+        }
     }
 }
 

@@ -1,35 +1,58 @@
-//! A socket on which h2 gathers its replies into one write.
+//! The stream as h2 is given it.
 
 use std::{
     io,
     pin::Pin,
-    task::{Context, Poll},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
 };
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::listener::Stream;
+use super::{authority::Mender, listener::Stream};
 
 /// It does not offer vectored writes. Given those, h2 makes a system call for every message of 256 bytes or more,
 /// which every denial is; without them, it copies messages of up to 1 KiB into its buffer.
-pub struct Gathering(pub Box<dyn Stream>);
+pub struct Socket {
+    stream: Box<dyn Stream>,
+    mender: Mender,
+    /// Bytes that may still be read in this turn. Left alone, h2 reads all that has arrived before it gives up one call.
+    ration: Arc<AtomicUsize>,
+}
 
-impl AsyncRead for Gathering {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(context, buffer)
+impl Socket {
+    pub fn new(stream: Box<dyn Stream>, ration: Arc<AtomicUsize>) -> Self {
+        Self { stream, mender: Mender::new(), ration }
     }
 }
 
-impl AsyncWrite for Gathering {
+impl AsyncRead for Socket {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        let Self { stream, mender, ration } = &mut *self;
+        let (left, room) = (ration.load(Relaxed), buffer.remaining());
+        if left == 0 {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        ready!(mender.poll_read(Pin::new(stream), context, buffer))?;
+        ration.store(left.saturating_sub(room - buffer.remaining()), Relaxed);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Socket {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(context, bytes)
+        Pin::new(&mut self.stream).poll_write(context, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(context)
+        Pin::new(&mut self.stream).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(context)
+        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

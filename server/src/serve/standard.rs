@@ -4,25 +4,31 @@ use std::{
     convert::Infallible,
     future::poll_fn,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll},
 };
 
 use bytes::Bytes;
 use h2::{RecvStream, SendStream, server::SendResponse};
-use http::{Request, Response};
+use http::{HeaderMap, Request, Response};
 use http_body::Frame;
 use http_body_util::BodyExt;
+use tokio::time::timeout;
 use tonic::{Status, body::Body, server::NamedService};
 use tonic_health::{
     ServingStatus,
-    pb::health_server::HealthServer,
+    pb::health_server::{self, HealthServer},
     server::{HealthReporter, HealthService},
 };
 use tower::{Service, ServiceExt, util::BoxCloneSyncService};
 use weirgate_proto as proto;
 
-use super::Readiness;
+use super::{
+    Readiness, STALL_TIMEOUT,
+    backlog::{Link, Reply, WAITING_CALL_BYTES},
+    grpc::WINDOW_BYTES,
+    unary,
+};
 
 /// These services' requests hold only a name.
 const MAX_REQUEST_BYTES: usize = 4 << 10;
@@ -60,22 +66,33 @@ impl StandardServices {
         });
         Ok(Self { routes: routes.into() })
     }
+}
 
-    /// Fails only if the caller has gone.
-    pub async fn serve(self, request: Request<RecvStream>, mut respond: SendResponse<Bytes>) -> Result<(), h2::Error> {
-        let name = request.uri().path().split('/').nth(1);
-        let response = match self.routes.iter().find(|(route, _)| Some(*route) == name) {
-            Some((_, service)) => {
-                let Ok(response) = service.clone().oneshot(request.map(Incoming)).await;
-                response
-            }
-            None => Status::unimplemented("unknown service or method").into_http(),
-        };
-        let (head, body) = response.into_parts();
-        let is_empty = http_body::Body::is_end_stream(&body);
-        let stream = respond.send_response(Response::from_parts(head, ()), is_empty)?;
-        if is_empty { Ok(()) } else { send_body(body, stream).await }
-    }
+/// Fails only if the caller has gone.
+pub async fn serve(
+    link: Arc<Link>,
+    mut request: Request<RecvStream>,
+    mut respond: SendResponse<Reply>,
+) -> Result<(), h2::Error> {
+    link.services.unstarted_calls.fetch_sub(1, Relaxed);
+    let name = request.uri().path().split('/').nth(1);
+    let route = link.services.standard.routes.iter().find(|(route, _)| Some(*route) == name);
+    // Reflection stops reading while its replies wait, and h2 then holds up to a window of its requests.
+    let may_fill_window = route.is_some_and(|(route, _)| *route != health_server::SERVICE_NAME);
+    let _waiting = link.wait(if may_fill_window { WINDOW_BYTES as usize } else { WAITING_CALL_BYTES });
+    let response = match route {
+        Some((_, service)) => {
+            // These services read no header, and would keep them all while a message stalls.
+            *request.headers_mut() = HeaderMap::new();
+            let response = timeout(STALL_TIMEOUT, service.clone().oneshot(request.map(Incoming))).await;
+            response.map_or_else(|_| unary::late().into_http(), |Ok(response)| response)
+        }
+        None => Status::unimplemented("unknown service or method").into_http(),
+    };
+    let (head, body) = response.into_parts();
+    let is_empty = http_body::Body::is_end_stream(&body);
+    let stream = respond.send_response(Response::from_parts(head, ()), is_empty)?;
+    if is_empty { Ok(()) } else { send_body(&link, body, stream).await }
 }
 
 async fn report(health: &HealthReporter, names: &[String], is_ready: bool) {
@@ -93,15 +110,16 @@ where
     (S::NAME, BoxCloneSyncService::new(service))
 }
 
-async fn send_body(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), h2::Error> {
+async fn send_body(link: &Arc<Link>, mut body: Body, mut stream: SendStream<Reply>) -> Result<(), h2::Error> {
     loop {
         let frame = tokio::select! {
             frame = body.frame() => frame,
             reason = poll_fn(|context| stream.poll_reset(context)) => return Err(reason?.into()),
         };
-        let Some(Ok(frame)) = frame else { return stream.send_data(Bytes::new(), true) };
+        let Some(Ok(frame)) = frame else { return stream.send_data(link.clone().reply(Bytes::new()), true) };
         match frame.into_data() {
             Ok(data) => {
+                let data = link.clone().reply(data);
                 // Waiting for the caller to read keeps h2 from buffering a stream of replies without bound.
                 stream.reserve_capacity(1);
                 while stream.capacity() == 0 {

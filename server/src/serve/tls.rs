@@ -12,12 +12,12 @@ use arc_swap::ArcSwap;
 use metrics::{Counter, counter, gauge};
 use rustls::{
     RootCertStore, ServerConfig,
-    client::verify_server_name,
     crypto::ring,
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
-    server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier},
+    server::{NoServerSessionStorage, WebPkiClientVerifier},
 };
 use tokio_rustls::TlsAcceptor;
+use webpki::EndEntityCert;
 
 use super::{Tls, listener::Stream, reload};
 
@@ -90,11 +90,12 @@ impl Acceptor {
     }
 }
 
+/// A name that is no host's is taken for a URI, such as a SPIFFE ID.
 fn holds(cert: &CertificateDer, name: &str) -> bool {
-    match ServerName::try_from(name) {
-        Ok(name) => ParsedCertificate::try_from(cert).is_ok_and(|cert| verify_server_name(&cert, &name).is_ok()),
-        Err(_) => false,
-    }
+    EndEntityCert::try_from(cert).is_ok_and(|cert| match ServerName::try_from(name) {
+        Ok(host) => cert.verify_is_valid_for_subject_name(&host).is_ok(),
+        Err(_) => cert.valid_uri_names().any(|uri| uri == name),
+    })
 }
 
 impl Contents {

@@ -1,8 +1,13 @@
 //! One unary call: its deadline, its message and its reply.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    pin::pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use bytes::{Buf, Bytes};
+use futures_util::future::poll_immediate;
 use h2::{RecvStream, server::SendResponse};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, header::CONTENT_TYPE};
 use tokio::time::{Instant, timeout_at};
@@ -10,8 +15,8 @@ use tonic::Status;
 
 use super::{
     STALL_TIMEOUT,
+    backlog::{Link, Reply, WAITING_CALL_BYTES},
     message::{Message, TooLarge},
-    worker::Services,
 };
 use crate::api::{FRAME_PREFIX_BYTES, Method};
 
@@ -32,28 +37,30 @@ impl From<h2::Error> for Unread {
 }
 
 pub fn serve(
-    services: Arc<Services>,
+    link: Arc<Link>,
     method: Method,
     request: Request<RecvStream>,
-    respond: SendResponse<Bytes>,
+    respond: SendResponse<Reply>,
 ) -> impl Future<Output = ()> {
     let arrived = Instant::now();
     // The last quarter of the caller's time is left for the failure policy's answer to reach it.
     let patience = request.headers().get(&GRPC_TIMEOUT).and_then(parse_timeout).map(|timeout| timeout / 4 * 3);
     let mut body = request.into_body();
     async move {
+        let services = &*link.services;
+        services.unstarted_calls.fetch_sub(1, Relaxed);
         let mut message = Message::new(&services.large_messages);
-        let answer = match timeout_at(arrived + STALL_TIMEOUT, read(&mut body, &mut message)).await {
-            Ok(Ok(message)) => {
+        let answer = match read_in_time(&link, &mut body, &mut message, arrived + STALL_TIMEOUT).await {
+            Ok(message) => {
                 let patience = patience.map(|patience| patience.saturating_sub(arrived.elapsed()));
                 method.call(&services.engine, message, patience).await
             }
-            Ok(Err(Unread::TooLarge(reason))) => method.refuse(reason),
-            Ok(Err(Unread::Failed(status))) => Err(status),
-            Err(_) => Err(Status::deadline_exceeded("the request's message did not arrive in time")),
+            Err(Unread::TooLarge(reason)) => method.refuse(reason),
+            Err(Unread::Failed(status)) => Err(status),
         };
+        drop(message);
         // This fails only if the caller has gone.
-        let _ = reply(respond, answer);
+        let _ = reply(link, respond, answer);
     }
 }
 
@@ -70,6 +77,25 @@ fn parse_timeout(value: &HeaderValue) -> Option<Duration> {
         _ => return None,
     };
     Some(unit * count)
+}
+
+/// A message that came with its headers, as nearly all do, needs no timer and is no part of the backlog.
+async fn read_in_time(
+    link: &Link,
+    body: &mut RecvStream,
+    message: &mut Message<'_>,
+    deadline: Instant,
+) -> Result<Bytes, Unread> {
+    let mut reading = pin!(read(body, message));
+    if let Some(read) = poll_immediate(&mut reading).await {
+        return read;
+    }
+    let _waiting = link.wait(WAITING_CALL_BYTES);
+    timeout_at(deadline, reading).await.unwrap_or_else(|_| Err(Unread::Failed(late())))
+}
+
+pub fn late() -> Status {
+    Status::deadline_exceeded("the request's message did not arrive in time")
 }
 
 /// Reads the one message of a request, and returns it bare.
@@ -102,7 +128,7 @@ async fn read(body: &mut RecvStream, message: &mut Message<'_>) -> Result<Bytes,
     Ok(bare)
 }
 
-fn reply(mut respond: SendResponse<Bytes>, answer: Result<Bytes, Status>) -> Result<(), h2::Error> {
+fn reply(link: Arc<Link>, mut respond: SendResponse<Reply>, answer: Result<Bytes, Status>) -> Result<(), h2::Error> {
     let message = match answer {
         Ok(message) => message,
         Err(status) => return respond.send_response(status.into_http(), true).map(drop),
@@ -110,7 +136,7 @@ fn reply(mut respond: SendResponse<Bytes>, answer: Result<Bytes, Status>) -> Res
     let mut head = Response::new(());
     head.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT.clone());
     let mut stream = respond.send_response(head, false)?;
-    stream.send_data(message, false)?;
+    stream.send_data(link.reply(message), false)?;
     let mut trailers = HeaderMap::new();
     trailers.insert(&GRPC_STATUS, STATUS_OK.clone());
     stream.send_trailers(trailers)

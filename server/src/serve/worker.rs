@@ -1,11 +1,19 @@
 //! A single-threaded runtime for each core. Work stealing between them would halve throughput.
 
-use std::{io, sync::Arc, thread};
+use std::{
+    io,
+    sync::{Arc, atomic::AtomicUsize},
+    thread,
+};
 
+use metrics::Counter;
 use tokio::{runtime, sync::Semaphore};
 
 use super::{Readiness, lifetime::Lifetime, standard::StandardServices};
 use crate::engine::Engine;
+
+/// They render metrics and look up names. tokio would start 512, for as many scrapes at once.
+const MAX_BLOCKING_THREADS: usize = 16;
 
 /// What one worker's connections share.
 pub struct Services {
@@ -14,6 +22,11 @@ pub struct Services {
     pub standard: StandardServices,
     /// A permit for each byte of large messages that may be held at once, over all workers.
     pub large_messages: Arc<Semaphore>,
+    /// Over all workers.
+    pub backlog_bytes: Arc<AtomicUsize>,
+    /// gRPC calls whose tasks have yet to run.
+    pub unstarted_calls: AtomicUsize,
+    pub dropped_connections: Counter,
     pub lifetime: Lifetime,
 }
 
@@ -26,7 +39,8 @@ pub struct Worker {
 impl Worker {
     /// What `services` spawns runs on the new thread, which lasts until the process ends.
     pub fn start(index: usize, services: impl FnOnce() -> Services) -> io::Result<Self> {
-        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime =
+            runtime::Builder::new_current_thread().enable_all().max_blocking_threads(MAX_BLOCKING_THREADS).build()?;
         let handle = runtime.handle().clone();
         let services = {
             let _entered = handle.enter();

@@ -1,25 +1,25 @@
 //! `weirgate serve`.
 
+mod banner;
 mod listeners;
 
 use std::{net::SocketAddr, num::NonZero, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
-use anyhow::anyhow;
 use clap::{ArgGroup, Args};
 use serde_json::json;
 use tracing::level_filters::LevelFilter;
 
-use super::{ask::DEFAULT_ADDR, block_on, counted, parse_duration, print, traces::Traces};
+use super::{block_on, parse_duration, print, redis::RedisArgs, traces::Traces};
 use crate::{
     api::http::NativeSite,
-    rules::{DEFAULT_DOMAIN, RuleSet, RulesError, Source, read_sources},
+    rules::{RuleSet, RulesError, Source, read_sources},
     serve::{
-        Address, Server, Settings,
+        Server, Settings,
         reload::{self, Reloads},
         telemetry::{self, LogFormat},
     },
-    store::RedisAddress,
 };
+use banner::Banner;
 use listeners::Listeners;
 
 #[derive(Args)]
@@ -34,10 +34,6 @@ pub struct Serve {
     /// A rules file, or a folder of them. Changes apply without a restart.
     #[arg(long, env = "WEIRGATE_CONFIG", group = "rules", value_name = "PATH")]
     config: Option<PathBuf>,
-    /// Keep counters in Redis (redis:// or redis+unix://), not in memory.
-    // Text, because clap would repeat a bad value, password and all.
-    #[arg(long, env = "WEIRGATE_REDIS", hide_env_values = true, value_name = "URL")]
-    redis: Option<String>,
     /// The longest wait for Redis before on_store_failure answers.
     #[arg(long, env = "WEIRGATE_STORE_TIMEOUT", default_value = "250ms", value_parser = parse_duration, value_name = "TIME")]
     store_timeout: Duration,
@@ -56,6 +52,8 @@ pub struct Serve {
     #[arg(long, env = "WEIRGATE_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
     log_level: LevelFilter,
     #[command(flatten)]
+    redis: RedisArgs,
+    #[command(flatten)]
     listeners: Listeners,
     #[command(flatten)]
     traces: Traces,
@@ -64,12 +62,7 @@ pub struct Serve {
 impl Serve {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         anyhow::ensure!(!self.store_timeout.is_zero(), "--store-timeout: Redis needs more than no time; try 250ms");
-        let redis = self
-            .redis
-            .as_deref()
-            .map(str::parse::<RedisAddress>)
-            .transpose()
-            .map_err(|error| anyhow!("--redis: {error}"))?;
+        let redis = self.redis.address()?;
         let (rules, watch) = match &self.config {
             Some(path) => {
                 let sources = read_sources(path)?;
@@ -77,12 +70,7 @@ impl Serve {
             }
             None => (self.rules_from_flags()?, None),
         };
-        let store = redis.as_ref().map_or("memory".to_owned(), |address| format!("Redis at {address}"));
-        let summary = format!("{}, counted in {store}", counted(rules.rule_count(), "rule"));
-        let domain_flag = match rules.domains().first() {
-            Some(domain) if rules.domain(DEFAULT_DOMAIN).is_none() => format!(" --domain {}", shell_word(&domain.name)),
-            _ => String::new(),
-        };
+        let banner = Banner::new(&rules, redis.as_ref(), self.listeners.tls());
         let _flush_on_exit = telemetry::start_logging(self.log_format, self.log_level);
         let _flush_traces_on_exit = self.traces.start(Vec::new())?;
         let metrics = telemetry::prometheus()?.install_recorder()?;
@@ -104,7 +92,7 @@ impl Serve {
                 reload::watch(Ok(sources), move || read_sources(&path), apply)?;
             }
             // The server is no less useful if nobody reads this.
-            let _ = print(&banner(&summary, &server.grpc, &server.http[0], &domain_flag));
+            let _ = print(&banner.render(&server));
             server.run_until_signal().await;
             Ok(ExitCode::SUCCESS)
         })
@@ -122,17 +110,4 @@ impl Serve {
             error.into()
         })
     }
-}
-
-fn banner(summary: &str, grpc: &Address, http: &Address, domain_flag: &str) -> String {
-    let program = shell_word(&std::env::args_os().next().unwrap_or_default().to_string_lossy());
-    let addr_flag = if grpc.to_string() == DEFAULT_ADDR { String::new() } else { format!(" --addr {grpc}") };
-    format!(
-        "Weirgate is listening: {summary}.\n  gRPC  {grpc}\n  HTTP  {http}  /healthz /readyz /metrics\n\
-         Try: {program} ask alice{domain_flag}{addr_flag}\n"
-    )
-}
-
-fn shell_word(text: &str) -> String {
-    shlex::try_quote(text).unwrap_or_default().into_owned()
 }

@@ -23,6 +23,25 @@ pub struct Server {
     pub channel: Channel,
 }
 
+/// A server to which nothing has connected yet.
+pub struct Listening {
+    pub process: Process,
+    pub grpc: String,
+    pub http: String,
+}
+
+impl Listening {
+    pub fn start(command: &mut Command, folder: TempDir) -> Self {
+        let mut process = Process::start(command, folder);
+        let banner =
+            process.wait_for_start(|process| Some(process.read("stdout")).filter(|text| text.contains("Try:")));
+        let banner = banner.unwrap();
+        let [grpc, http] = ["gRPC", "HTTP"]
+            .map(|label| banner.split_whitespace().skip_while(|word| *word != label).nth(1).unwrap().to_owned());
+        Self { process, grpc, http }
+    }
+}
+
 pub fn weirgate() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_weirgate"));
     command.env_clear().env("WEIRGATE_GRPC_ADDR", "127.0.0.1:0").env("WEIRGATE_HTTP_ADDR", "127.0.0.1:0");
@@ -54,12 +73,10 @@ impl Server {
     }
 
     pub fn start_in(folder: TempDir, flags: &[&str]) -> Self {
-        let mut process = Process::start(weirgate().arg("serve").args(flags), folder);
-        let banner =
-            process.wait_for_start(|process| Some(process.read("stdout")).filter(|text| text.contains("Try:")));
-        let banner = banner.unwrap();
-        let [grpc, http] = ["gRPC", "HTTP"]
-            .map(|label| banner.split_whitespace().skip_while(|word| *word != label).nth(1).unwrap().to_owned());
+        Self::connect(Listening::start(weirgate().arg("serve").args(flags), folder))
+    }
+
+    pub fn connect(Listening { process, grpc, http }: Listening) -> Self {
         let runtime = runtime();
         let channel = runtime.block_on(Channel::from_shared(format!("http://{grpc}")).unwrap().connect()).unwrap();
         Self { process, grpc, http, runtime, channel }

@@ -1,0 +1,47 @@
+//! What `weirgate serve` prints once it takes calls.
+
+use crate::{
+    cli::{ask::DEFAULT_ADDR, counted},
+    rules::{DEFAULT_DOMAIN, RuleSet},
+    serve::{Address, Server, Tls},
+    store::RedisAddress,
+};
+
+pub struct Banner {
+    summary: String,
+    domain_flag: String,
+    tls: Option<Tls>,
+}
+
+impl Banner {
+    pub fn new(rules: &RuleSet, redis: Option<&RedisAddress>, tls: Option<Tls>) -> Self {
+        let store = redis.map_or("memory".to_owned(), |address| format!("Redis at {address}"));
+        let domain_flag = match rules.domains().first() {
+            Some(domain) if rules.domain(DEFAULT_DOMAIN).is_none() => format!(" --domain {}", shell_word(&domain.name)),
+            _ => String::new(),
+        };
+        Self { summary: format!("{}, counted in {store}", counted(rules.rule_count(), "rule")), domain_flag, tls }
+    }
+
+    pub fn render(&self, Server { grpc, http, .. }: &Server) -> String {
+        let Self { summary, domain_flag, tls } = self;
+        let program = shell_word(&std::env::args_os().next().unwrap_or_default().to_string_lossy());
+        let (security, tls_flags) = match tls {
+            None => ("", ""),
+            Some(Tls { client_ca: None, .. }) => (", over TLS", " --tls-ca CA_FILE"),
+            Some(_) => (", over mutual TLS", " --tls-ca CA_FILE --tls-cert CERT_FILE --tls-key KEY_FILE"),
+        };
+        let scheme = if tls.is_some() && matches!(grpc, Address::Tcp(_)) { "https://" } else { "" };
+        let addr = format!("{scheme}{grpc}");
+        let addr_flag = if addr == DEFAULT_ADDR { String::new() } else { format!(" --addr {}", shell_word(&addr)) };
+        format!(
+            "Weirgate is listening: {summary}{security}.\n  gRPC  {grpc}\n  HTTP  {}  /v1/check /healthz /readyz /metrics\n\
+             Try: {program} ask alice{domain_flag}{addr_flag}{tls_flags}\n",
+            http[0],
+        )
+    }
+}
+
+fn shell_word(text: &str) -> String {
+    shlex::try_quote(text).unwrap_or_default().into_owned()
+}
