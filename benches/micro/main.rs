@@ -7,7 +7,7 @@ use weirgate::{
     rules::{Call, Intent},
 };
 use weirgate_bench::{
-    rig::Server,
+    rig::{Store, StoreKind},
     simulation::{ALGORITHMS, Simulation, limit_fields},
 };
 
@@ -75,7 +75,7 @@ fn among_overrides<const COUNT: usize>(bencher: Bencher, kind: &str) {
 
 /// Keeps 32 counters full at `limit`: each round, one charge expires and another passes. Under `concurrency`, a permit
 /// from anywhere in the log is renewed as well.
-fn decide_when_full(bencher: Bencher, algorithm: &str, limit: u64, redis: Option<&Server>) {
+fn decide_when_full(bencher: Bencher, algorithm: &str, limit: u64, redis: Option<&str>) {
     let yaml = format!("rules: [{{name: r, per: key, {}}}]", limit_fields(algorithm, limit, &format!("{limit}s")));
     let simulation = Simulation::new(&yaml, redis).unwrap();
     let (policy, keys) = (simulation.engine.policy(), (0..32u8).map(|key| [key]).collect::<Vec<_>>());
@@ -109,5 +109,5 @@ fn full_in_memory<const LIMIT: u64>(bencher: Bencher, algorithm: &str) {
 
 #[divan::bench(args = ["token_bucket", "sliding_log", "concurrency"], consts = [10, 100, 10_000], sample_count = 1000)]
 fn full_on_redis<const LIMIT: u64>(bencher: Bencher, algorithm: &str) {
-    decide_when_full(bencher, algorithm, LIMIT, Some(&Server::redis().unwrap()));
+    decide_when_full(bencher, algorithm, LIMIT, Store::start(StoreKind::Redis).unwrap().url.as_deref());
 }

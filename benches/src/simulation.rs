@@ -16,8 +16,6 @@ use weirgate::{
     store::{Clock, RedisStore},
 };
 
-use crate::rig::Server;
-
 pub const ALGORITHMS: [&str; 6] =
     ["token_bucket", "leaky_bucket", "fixed_window", "sliding_window", "sliding_log", "concurrency"];
 
@@ -37,12 +35,12 @@ pub struct Simulation {
 }
 
 impl Simulation {
-    pub fn new(yaml: &str, redis: Option<&Server>) -> anyhow::Result<Self> {
+    pub fn new(yaml: &str, redis: Option<&str>) -> anyhow::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let now = Arc::new(AtomicU64::new(START));
         let clock = Clock::Manual(now.clone());
         let rules = RuleSet::compile(&[Source { name: "rules".into(), bytes: yaml.into() }])?;
-        let address = redis.map(|redis| redis.url().parse()).transpose().map_err(anyhow::Error::msg)?;
+        let address = redis.map(str::parse).transpose().map_err(anyhow::Error::msg)?;
         let link = address.map(|address| {
             let _entered = runtime.enter();
             RedisStore::new(&address, Duration::from_secs(10), clock.clone())

@@ -1,6 +1,12 @@
-//! A load generator for both gRPC APIs.
+//! A load generator for every interface.
 
-mod connection;
+mod http1;
+mod http2;
+mod library;
+mod raw;
+mod replies;
+mod report;
+mod socket;
 mod workload;
 
 use std::{
@@ -12,11 +18,12 @@ use std::{
 
 use anyhow::{Context, ensure};
 use clap::Parser;
-use hdrhistogram::Histogram;
-use rustix::event::{PollFd, poll};
-use serde::Serialize;
+use weirgate_proto::{envoy, v1};
 
-use connection::Connection;
+use http1::Http1;
+use http2::Http2;
+pub use report::Report;
+use report::Tally;
 pub use workload::Api;
 use workload::Workload;
 
@@ -37,7 +44,7 @@ pub struct Load {
     /// At most 600.
     #[arg(long, default_value = "5")]
     pub seconds: f64,
-    /// Calls a second [default: flat out]. Latency is then timed from when each call was due.
+    /// Requests a second [default: flat out]. Latency is then timed from when each call was due.
     #[arg(long)]
     pub rate: Option<NonZero<u32>>,
     /// Processes whose CPU time for each decision to report.
@@ -47,74 +54,24 @@ pub struct Load {
     pub workload: Workload,
 }
 
-#[derive(Default, Serialize)]
-pub struct Report {
-    pub per_second: f64,
-    pub allowed: u64,
-    pub denied: u64,
-    pub errors: u64,
-    pub p50_us: u64,
-    pub p99_us: u64,
-    pub p999_us: u64,
-    pub cpu_us: Vec<f64>,
-}
-
 impl Load {
     pub fn run(&self) -> anyhow::Result<Report> {
         ensure!(self.addr.iter().all(|addr| addr.ip().is_loopback()), "--addr must be on loopback");
-        let length = Duration::try_from_secs_f64(self.seconds)?.min(LONGEST_RUN);
-        let (api, mut next_message) = (self.workload.api, self.workload.messages());
-        let open = |&addr| Connection::open(addr, api.path()).with_context(|| format!("cannot connect to {addr}"));
-        let mut connections =
-            self.addr.iter().cycle().take(self.conns.get()).map(open).collect::<Result<Vec<_>, _>>()?;
-        // Otherwise a paced run wakes up to 50 µs late.
-        rustix::thread::set_current_timer_slack(NonZero::new(1))?;
-
-        let (mut report, mut latency) = (Report::default(), Histogram::<u64>::new(3)?);
-        let cpu_before = self.cpu_seconds()?;
-        let (start, mut sent) = (Instant::now(), 0u32);
-        loop {
-            let now = Instant::now();
-            let is_sending = now < start + length;
-            if !is_sending && (connections.iter().all(|each| each.in_flight() == 0) || now > start + length + GRACE) {
-                break;
-            }
-            let due = |sent| self.rate.map_or(now, |rate| start + Duration::from_secs(1) * sent / rate.get());
-            while is_sending && due(sent) <= now {
-                let mut in_turn = (0..connections.len()).map(|index| (index + sent as usize) % connections.len());
-                let Some(index) = in_turn.find(|&index| connections[index].has_room(self.streams.get())) else { break };
-                connections[index].send(next_message(), due(sent));
-                sent += 1;
-            }
-            connections.iter_mut().try_for_each(Connection::flush)?;
-
-            let is_paced = is_sending && due(sent) > now;
-            let wait =
-                if is_paced { due(sent).saturating_duration_since(Instant::now()) } else { Duration::from_millis(10) };
-            let mut polled: Vec<PollFd> = connections.iter().map(Connection::poll_fd).collect();
-            poll(&mut polled, Some(&wait.try_into()?))?;
-            let ready: Vec<bool> = polled.iter().map(|fd| !fd.revents().is_empty()).collect();
-            for (connection, _) in connections.iter_mut().zip(ready).filter(|(_, is_ready)| *is_ready) {
-                connection.receive(|took, reply| {
-                    // It fails only if the histogram cannot grow.
-                    let _ = latency.record(took.as_micros() as u64);
-                    *match reply.map(|reply| api.is_allowed(reply)) {
-                        Some(true) => &mut report.allowed,
-                        Some(false) => &mut report.denied,
-                        None => &mut report.errors,
-                    } += 1;
-                })?;
-            }
+        let (mut tally, cpu_before, started) = (Tally::new()?, self.cpu_seconds()?, Instant::now());
+        let mut grpc = |path, count| self.run_raw(|output| Http2::new(path, count, output), &mut tally);
+        match self.workload.api {
+            Api::Envoy => grpc(envoy::SHOULD_RATE_LIMIT, replies::unary as fn(&[u8]) -> _)?,
+            Api::Native => grpc(v1::SHOULD_RATE_LIMIT, replies::unary)?,
+            Api::Batch => grpc(v1::SHOULD_RATE_LIMIT_BATCH, replies::batch)?,
+            Api::Json | Api::Auth => self.run_raw(|_| Http1::default(), &mut tally)?,
+            Api::Client | Api::Layer => self.run_library(&mut tally)?,
         }
+        let cpu = self.cpu_seconds()?.into_iter().zip(cpu_before).map(|(after, before)| after - before);
+        Ok(tally.report(started.elapsed(), cpu))
+    }
 
-        let decided = (report.allowed + report.denied) as f64;
-        report.per_second = (decided / start.elapsed().as_secs_f64()).round();
-        report.errors += connections.iter().map(|each| each.in_flight() as u64).sum::<u64>();
-        [report.p50_us, report.p99_us, report.p999_us] =
-            [0.5, 0.99, 0.999].map(|share| latency.value_at_quantile(share));
-        let per_decision = |(after, before): (f64, f64)| ((after - before) * 1e8 / decided).round() / 100.0;
-        report.cpu_us = self.cpu_seconds()?.into_iter().zip(cpu_before).map(per_decision).collect();
-        Ok(report)
+    fn length(&self) -> anyhow::Result<Duration> {
+        Ok(Duration::try_from_secs_f64(self.seconds)?.min(LONGEST_RUN))
     }
 
     fn cpu_seconds(&self) -> anyhow::Result<Vec<f64>> {
