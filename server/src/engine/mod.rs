@@ -3,6 +3,7 @@
 mod decision;
 mod fallback;
 mod policy;
+mod shortcuts;
 mod telemetry;
 pub mod trace;
 
@@ -21,6 +22,7 @@ use crate::{
 };
 pub use decision::{Decision, Ruling};
 pub use policy::Policy;
+use shortcuts::{Refunds, Shortcuts};
 pub use telemetry::HISTOGRAM_BUCKETS;
 use telemetry::Telemetry;
 
@@ -39,6 +41,7 @@ pub struct Shared {
     policy: ArcSwap<Policy>,
     /// The store, or with Redis the one that stands in while Redis fails.
     pub memory: MemoryStore,
+    refunds: Refunds,
     clock: Clock,
     telemetry: Telemetry,
 }
@@ -48,6 +51,7 @@ impl Shared {
         Arc::new(Self {
             policy: ArcSwap::from_pointee(Policy::new(rules, None)),
             memory: MemoryStore::new(max_keys, clock.clone()),
+            refunds: Refunds::default(),
             clock,
             telemetry: Telemetry::new(),
         })
@@ -67,11 +71,12 @@ impl Shared {
 pub struct Engine {
     shared: Arc<Shared>,
     redis: Option<RedisStore>,
+    shortcuts: Shortcuts,
 }
 
 impl Engine {
     pub fn new(shared: Arc<Shared>, redis: Option<RedisStore>) -> Self {
-        Self { shared, redis }
+        Self { shortcuts: Shortcuts::new(shared.clock.clone()), shared, redis }
     }
 
     pub fn policy(&self) -> Arc<Policy> {
@@ -104,7 +109,7 @@ impl Engine {
         if !charges.is_empty() {
             let mut checks = checks(charges, clock);
             let outcome = match &self.redis {
-                Some(redis) => redis.run(&checks, patience).await,
+                Some(redis) => self.shortcuts.run(redis, &self.shared.refunds, charges, &checks, patience).await,
                 None => Ok(memory.run(&checks)),
             };
             match outcome {
@@ -117,8 +122,24 @@ impl Engine {
             }
         }
         tallies.record(domain, &selection, &decision, call.asks());
+        trace::record(&domain.name, &decision);
         telemetry.decided(started.elapsed());
         Ok(decision)
+    }
+
+    /// Takes the leases that hot keys have asked for, and refunds those that have run out of time.
+    pub async fn tend_leases(&self) {
+        if let Some(redis) = &self.redis {
+            self.shortcuts.tend_leases(redis).await;
+        }
+    }
+
+    /// Runs beside the worker's calls, for as long as they do.
+    pub async fn keep_leases(self: Arc<Self>) {
+        loop {
+            self.shortcuts.leases_are_due().await;
+            self.tend_leases().await;
+        }
     }
 
     /// Counts a rate that a caller sent, but that could not be used.

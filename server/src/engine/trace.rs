@@ -1,16 +1,16 @@
 //! OpenTelemetry spans. Until a tracer is installed, each function here is one load of a flag.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use http::{HeaderMap, Request};
 use opentelemetry::{
     Context, KeyValue,
     propagation::{Extractor, TextMapPropagator},
-    trace::{SpanKind, Status, TraceContextExt, Tracer},
+    trace::{SpanKind, Status, TraceContextExt, Tracer, get_active_span},
 };
 use opentelemetry_sdk::{propagation::TraceContextPropagator, trace::SdkTracer};
 
-use super::{DecideError, Decision};
+use super::Decision;
 
 static TRACER: OnceLock<SdkTracer> = OnceLock::new();
 
@@ -29,24 +29,25 @@ pub fn start<Body>(name: &'static str, request: &Request<Body>) -> Option<Contex
 }
 
 /// Notes a decision on the span of its request. In a batch, the last call's stands.
-pub(super) fn record(domain: &str, result: &Result<Decision, DecideError>) {
+pub(super) fn record(domain: &Arc<str>, decision: &Decision) {
     if TRACER.get().is_none() {
         return;
     }
-    Context::map_current(|context| match (context.span(), result) {
-        (span, _) if !span.is_recording() => {}
-        (span, Err(error)) => span.set_status(Status::error(error.to_string())),
-        (span, Ok(decision)) => {
-            span.set_attributes([
-                KeyValue::new("weirgate.domain", domain.to_owned()),
-                KeyValue::new("weirgate.allowed", decision.allowed()),
-                KeyValue::new("weirgate.degraded", decision.degraded),
-            ]);
-            span.set_attributes(
-                decision.tightest().map(|ruling| KeyValue::new("weirgate.rule", ruling.rule.name.clone())),
-            );
+    get_active_span(|span| {
+        if span.is_recording() {
+            let rule = decision.tightest().map(|ruling| KeyValue::new("weirgate.rule", ruling.rule.name.clone()));
+            let outcome = [("weirgate.allowed", decision.allowed()), ("weirgate.degraded", decision.degraded)];
+            span.set_attribute(KeyValue::new("weirgate.domain", domain.clone()));
+            span.set_attributes(outcome.map(|(name, value)| KeyValue::new(name, value)).into_iter().chain(rule));
         }
     });
+}
+
+/// Marks the span of the current request as failed.
+pub fn fail(reason: &'static str) {
+    if TRACER.get().is_some() {
+        get_active_span(|span| span.set_status(Status::error(reason)));
+    }
 }
 
 struct Headers<'a>(&'a HeaderMap);

@@ -5,7 +5,7 @@ use num_integer::Integer;
 use super::{END_OF_TIME, Effect, Micros, Rate};
 
 /// An amount of usage: `whole` tokens, and `fraction` of another, counted in parts of a [`Drain`]'s `micros`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Level {
     pub whole: u64,
     pub fraction: u64,
@@ -24,7 +24,7 @@ impl Level {
 }
 
 /// `tokens` every `micros`, in lowest terms, which keeps most products within Lua's exact range.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Drain {
     pub tokens: u64,
     pub micros: Micros,

@@ -27,7 +27,7 @@ impl Demand {
 }
 
 /// A change to a counter, ordered so that a charge outranks a refund.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Effect {
     #[default]
     None,
@@ -49,7 +49,7 @@ impl Effect {
 }
 
 /// The usage at which a call still fits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Gate {
     Open,
     UpTo(Level),
@@ -67,7 +67,7 @@ impl Gate {
 }
 
 /// How a counter's usage changes with time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Meter {
     /// Usage drains steadily, and debt stops at `ceiling`.
     Bucket {
@@ -92,7 +92,7 @@ pub enum Meter {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Step {
     pub meter: Meter,
     pub gate: Gate,

@@ -31,19 +31,10 @@ impl Verdict {
     pub fn new(quota: &Quota, demand: &Demand, step: &Step, reading: &Reading, passed: bool, now: Micros) -> Self {
         let level = reading.usage.level(step.meter, now);
         let charged = if let Effect::Add(amount) = reading.effect(step, passed) { amount } else { 0 };
-        let time_of = |room: Level| match (reading.usage, step.meter) {
-            (Usage::Bucket(bucket), _) => bucket.time_of(room, quota.drain),
-            _ if level <= room => 0,
-            (Usage::Window(window), Meter::SlidingWindow { period, limit }) => {
-                window.sliding_time_of(room.whole, period, limit)
-            }
-            (Usage::Window(window), _) => window.ends,
-            (Usage::Log(log), _) => log.admits_at,
-        };
         let resets_at = match (reading.usage, step.meter) {
             (Usage::Window(window), Meter::FixedWindow { .. }) => window.ends,
             (Usage::Log(log), _) => log.expires,
-            _ => time_of(Level::EMPTY),
+            _ => reading.time_of(Level::EMPTY, step.meter, now),
         };
         let delay = match reading.usage {
             Usage::Bucket(bucket) if quota.algorithm == Algorithm::LeakyBucket && demand.need.is_some() => {
@@ -61,14 +52,35 @@ impl Verdict {
                 }
                 _ => 0,
             },
-            retry_after: match step.gate {
-                Gate::Open => Wait::For(0),
-                Gate::UpTo(room) => Wait::For(time_of(room).saturating_sub(now)),
-                Gate::Closed => Wait::Forever,
-            },
+            retry_after: reading.wait(step, now),
             reset_after: resets_at.saturating_sub(now),
             delay,
             held: matches!(reading.usage, Usage::Log(log) if log.held),
+        }
+    }
+}
+
+impl Reading {
+    /// Until `step` would fit.
+    pub fn wait(&self, step: &Step, now: Micros) -> Wait {
+        match step.gate {
+            Gate::Open => Wait::For(0),
+            Gate::UpTo(room) => Wait::For(self.time_of(room, step.meter, now).saturating_sub(now)),
+            Gate::Closed => Wait::Forever,
+        }
+    }
+
+    /// When the usage is down to `room`.
+    fn time_of(&self, room: Level, meter: Meter, now: Micros) -> Micros {
+        match (self.usage, meter) {
+            (Usage::Bucket(bucket), Meter::Bucket { drain, .. }) => bucket.time_of(room, drain),
+            _ if self.usage.level(meter, now) <= room => 0,
+            (Usage::Window(window), Meter::SlidingWindow { period, limit }) => {
+                window.sliding_time_of(room.whole, period, limit)
+            }
+            (Usage::Window(window), _) => window.ends,
+            (Usage::Log(log), _) => log.admits_at,
+            (Usage::Bucket(bucket), _) => bucket.expires,
         }
     }
 }

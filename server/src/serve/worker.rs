@@ -46,6 +46,7 @@ impl Worker {
             let _entered = handle.enter();
             Arc::new(services())
         };
+        handle.spawn(services.engine.clone().keep_leases());
         let run = move || runtime.block_on(std::future::pending::<()>());
         thread::Builder::new().name(format!("worker-{index}")).spawn(run)?;
         Ok(Self { runtime: handle, services })

@@ -11,13 +11,13 @@ pub use clock::Clock;
 pub use memory::MemoryStore;
 
 /// The keys of one call's checks are distinct.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Check {
     pub key: Key,
     pub step: Step,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Outcome {
     pub now: Micros,
     /// One for each check, in order.

@@ -1,0 +1,88 @@
+//! Keeps hot keys off Redis. A call's checks go to its leases, then to the flood shortcut, and what is left to Redis.
+
+mod flood;
+mod heat;
+mod lease;
+
+use std::time::Duration;
+
+use metrics::{Counter, counter};
+
+use crate::{
+    limit,
+    rules::Charge,
+    store::{Check, Clock, Outcome, RedisStore, StoreError},
+};
+use flood::Floods;
+pub use flood::Refunds;
+use lease::Leases;
+
+/// One for each worker.
+pub struct Shortcuts {
+    floods: Floods,
+    leases: Leases,
+    clock: Clock,
+    repeated: Counter,
+    leased: Counter,
+}
+
+impl Shortcuts {
+    pub fn new(clock: Clock) -> Self {
+        let [repeated, leased] = ["flood", "lease"].map(|kind| {
+            counter!(description: "Calls that a repeated denial or a lease answered.", "weirgate_shortcuts_total", "kind" => kind)
+        });
+        Self { floods: Floods::default(), leases: Leases::default(), clock, repeated, leased }
+    }
+
+    /// There is one check for each charge.
+    pub async fn run(
+        &self,
+        redis: &RedisStore,
+        refunds: &Refunds,
+        charges: &[Charge<'_>],
+        checks: &[Check],
+        patience: Option<Duration>,
+    ) -> Result<Outcome, StoreError> {
+        let draws = self.leases.draw(charges, checks, &self.clock);
+        let Some(first) = draws.first() else { return self.run_exact(redis, refunds, checks, patience).await };
+        let is_exact = |index: &usize| draws.iter().all(|draw| draw.index != *index);
+        let exact: Vec<_> = (0..checks.len()).filter(is_exact).map(|index| checks[index]).collect();
+        let mut outcome = if exact.is_empty() {
+            Outcome { now: first.store_time, readings: Vec::with_capacity(checks.len()) }
+        } else {
+            self.run_exact(redis, refunds, &exact, patience).await?
+        };
+        let passed = limit::passes(exact.iter().map(|check| &check.step), &outcome.readings);
+        self.leased.increment(passed.into());
+        for draw in draws {
+            outcome.readings.insert(draw.index, draw.settle(passed, outcome.now));
+        }
+        Ok(outcome)
+    }
+
+    async fn run_exact(
+        &self,
+        redis: &RedisStore,
+        refunds: &Refunds,
+        checks: &[Check],
+        patience: Option<Duration>,
+    ) -> Result<Outcome, StoreError> {
+        let asked = flood::Asked { at: self.clock.now(), refunds: refunds.of(checks) };
+        if let Some(outcome) = self.floods.repeat(checks, asked) {
+            self.repeated.increment(1);
+            return Ok(outcome);
+        }
+        let result = redis.run(checks, patience).await;
+        refunds.note(checks);
+        result.inspect(|outcome| self.floods.note(checks, outcome, asked, &self.clock))
+    }
+
+    pub async fn tend_leases(&self, redis: &RedisStore) {
+        self.leases.tend(redis, &self.clock).await;
+    }
+
+    /// Returns when there may be leases to tend.
+    pub async fn leases_are_due(&self) {
+        self.leases.due().await;
+    }
+}
