@@ -23,6 +23,14 @@ pub mod envoy {
     pub const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
 }
 
+/// Rules over xDS: the aggregated discovery service, and the resource that holds envoyproxy/ratelimit's rules.
+pub mod xds {
+    tonic::include_proto!("envoy.service.discovery.v3");
+    tonic::include_proto!("ratelimit.config.ratelimit.v3");
+
+    pub const RULES_TYPE: &str = "type.googleapis.com/ratelimit.config.ratelimit.v3.RateLimitConfig";
+}
+
 /// An encoded `FileDescriptorSet` of both APIs, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 

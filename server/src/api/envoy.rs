@@ -10,9 +10,9 @@ use weirgate_proto::envoy::{
     rate_limit_response::{Code, DescriptorStatus, RateLimit},
 };
 
-use super::{duration, headers, outline::TooMany};
+use super::{duration, headers, outline::TooMany, reference};
 use crate::{
-    engine::{DecideError, Decision, Engine, Ruling},
+    engine::{DecideError, Decision, Engine, Policy, Ruling},
     limit::{Algorithm, Period, Rate, SECOND, Unit},
     rules::{Call, Intent, PERMIT, Part},
 };
@@ -32,26 +32,50 @@ pub async fn should_rate_limit(
     request: &RateLimitRequest,
     patience: Option<Duration>,
 ) -> Result<RateLimitResponse, Status> {
-    let RateLimitRequest { domain, descriptors, hits_addend } = request;
-    if descriptors.is_empty() {
-        return Err(Status::invalid_argument("the request has no descriptors"));
-    }
-    let most_entries = descriptors.iter().map(|descriptor| descriptor.entries.len()).max().unwrap_or(0);
-    if let Err(too_many) = TooMany::Descriptors.check(descriptors.len()).and(TooMany::Entries.check(most_entries)) {
-        return Ok(refusal(&too_many.to_string()));
-    }
     let policy = engine.policy();
-    let call =
-        Call { parts: descriptors.iter().map(|descriptor| part(descriptor, *hits_addend)).collect(), max_delay: 0 };
-    for _ in descriptors.iter().zip(&call.parts).filter(|(sent, part)| sent.limit.is_some() && part.rate.is_none()) {
-        engine.ignored_rate(&policy, domain);
+    if let Some(settings) = policy.rules().reference_settings(&request.domain) {
+        return reference::should_rate_limit(engine, &policy, settings, request, patience).await;
+    } else if let Some(refusal) = screen(request)? {
+        return Ok(refusal);
     }
-    match engine.decide(&policy, domain, &call, patience).await {
-        Ok(decision) => Ok(describe(&decision, descriptors.len())),
-        Err(DecideError::UnknownDomain) => Ok(describe(&Decision::default(), descriptors.len())),
+    let call = call(engine, &policy, request, intent);
+    match engine.decide(&policy, &request.domain, &call, patience).await {
+        Ok(decision) => Ok(describe(&decision, call.parts.len())),
+        Err(DecideError::UnknownDomain) => Ok(describe(&Decision::default(), call.parts.len())),
         Err(DecideError::TooManyMatches(error)) => Ok(refusal(&error.to_string())),
         Err(error) => Err(error.into()),
     }
+}
+
+/// The answer to a request that is too large to decide, if it is.
+pub(super) fn screen(
+    RateLimitRequest { descriptors, .. }: &RateLimitRequest,
+) -> Result<Option<RateLimitResponse>, Status> {
+    let most_entries = descriptors.iter().map(|descriptor| descriptor.entries.len()).max();
+    let most_entries = most_entries.ok_or_else(|| Status::invalid_argument("the request has no descriptors"))?;
+    let size = TooMany::Descriptors.check(descriptors.len()).and(TooMany::Entries.check(most_entries));
+    Ok(size.err().map(|too_many| refusal(&too_many.to_string())))
+}
+
+/// `intent` gets each descriptor and its hits.
+pub(super) fn call<'a>(
+    engine: &Engine,
+    policy: &Policy,
+    request: &'a RateLimitRequest,
+    intent: impl Fn(&RateLimitDescriptor, u64) -> Intent,
+) -> Call<'a> {
+    let part = |descriptor: &'a RateLimitDescriptor| {
+        let rate = descriptor.limit.as_ref().and_then(rate);
+        if descriptor.limit.is_some() && rate.is_none() {
+            engine.ignored_rate(policy, &request.domain);
+        }
+        Part {
+            attributes: descriptor.entries.iter().map(|entry| (&*entry.key, &*entry.value)).collect(),
+            intent: intent(descriptor, descriptor.hits_addend.unwrap_or(request.hits_addend.max(1).into())),
+            rate,
+        }
+    };
+    Call { parts: request.descriptors.iter().map(part).collect(), max_delay: 0, is_from_envoy: true }
 }
 
 /// Envoy allows a request whose check fails, so one that is past an input limit is denied instead.
@@ -67,22 +91,16 @@ fn deny(response: &mut RateLimitResponse, body: String) {
     response.raw_body = body.into();
 }
 
-fn part(descriptor: &RateLimitDescriptor, request_hits: u32) -> Part<'_> {
-    let attributes = descriptor.entries.iter().map(|entry| (&*entry.key, &*entry.value));
-    let cost = descriptor.hits_addend.unwrap_or(request_hits.max(1).into());
-    let intent = if descriptor.is_negative_hits {
+fn intent(descriptor: &RateLimitDescriptor, cost: u64) -> Intent {
+    let mut entries = descriptor.entries.iter();
+    if descriptor.is_negative_hits {
         // A release comes at the end of every stream, even a denied one, so it must not refund the rate rules too.
-        if attributes.clone().any(|(name, _)| name == PERMIT) {
-            Intent::Release
-        } else {
-            Intent::RefundAndRelease(cost)
-        }
-    } else if attributes.clone().any(|entry| entry == ("op", b"adjust")) {
+        if entries.any(|entry| entry.key == PERMIT) { Intent::Release } else { Intent::RefundAndRelease(cost) }
+    } else if entries.any(|entry| entry.key == "op" && entry.value == "adjust") {
         Intent::Adjust(cost)
     } else {
         Intent::Spend(cost)
-    };
-    Part { attributes: attributes.collect(), intent, rate: descriptor.limit.as_ref().and_then(rate) }
+    }
 }
 
 fn rate(limit: &RateLimitOverride) -> Option<Rate> {
@@ -117,19 +135,23 @@ fn describe(decision: &Decision, descriptors: usize) -> RateLimitResponse {
 }
 
 fn status(ruling: &Ruling) -> DescriptorStatus {
-    let saturated = |value: u64| value.try_into().unwrap_or(u32::MAX);
-    let Rate { limit, period } = ruling.rate;
-    let unit = UNITS.iter().find(|(_, unit)| *unit == period.unit() && ruling.algorithm != Algorithm::Concurrency);
+    let period = Some(ruling.rate.period).filter(|_| ruling.algorithm != Algorithm::Concurrency);
     DescriptorStatus {
         code: if ruling.verdict.fits { Code::Ok } else { Code::OverLimit }.into(),
-        current_limit: Some(RateLimit {
-            requests_per_unit: saturated(limit),
-            unit: unit.map_or(wire::Unit::Unknown, |(wire, _)| *wire).into(),
-            name: headers::header_safe(&ruling.rule.name),
-            unit_multiplier: (unit.is_some() && period.count() > 1).then(|| saturated(period.count())),
-        }),
+        current_limit: Some(current_limit(ruling.rate.limit, period, headers::header_safe(&ruling.rule.name))),
         limit_remaining: saturated(ruling.verdict.remaining),
         // Envoy drops the fraction, which would turn a short wait into none.
         duration_until_reset: duration(headers::seconds(ruling.relief_after()) * SECOND),
     }
+}
+
+pub(super) fn current_limit(limit: u64, period: Option<Period>, name: String) -> RateLimit {
+    let on_wire = |period: Period| Some((UNITS.iter().find(|(_, unit)| *unit == period.unit())?.0, period.count()));
+    let (unit, count) = period.and_then(on_wire).unwrap_or((wire::Unit::Unknown, 1));
+    let unit_multiplier = (count > 1).then(|| saturated(count));
+    RateLimit { requests_per_unit: saturated(limit), unit: unit.into(), name, unit_multiplier }
+}
+
+pub(super) fn saturated(value: u64) -> u32 {
+    value.try_into().unwrap_or(u32::MAX)
 }

@@ -54,6 +54,8 @@ impl Log {
             (Meter::Log { period }, Effect::Add(amount)) => self.charge(amount, now + period, now),
             (Meter::Log { .. }, Effect::Remove(amount)) => self.refund(amount, now),
             (Meter::Permits { ttl }, Effect::Add(_)) => self.take(step.permit, now + ttl, now),
+            // Only an operator's reset asks for more than one permit back.
+            (Meter::Permits { .. }, Effect::Remove(2..)) => *self = Self::default(),
             (Meter::Permits { ttl }, Effect::Remove(_) | Effect::Renew) => {
                 held = self.release(step.permit, now);
                 if held && effect == Effect::Renew {

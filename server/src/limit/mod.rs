@@ -51,7 +51,7 @@ pub const MAX_LIMIT: u64 = 1_000_000_000_000_000;
 pub const MAX_LOG_LIMIT: u64 = 10_000;
 
 /// Where costs and a window's debt saturate.
-const MAX_USED: u64 = 4 * MAX_LIMIT;
+pub const MAX_USED: u64 = 4 * MAX_LIMIT;
 
 /// Where expiry times saturate: in the year 2255, just short of 2^53.
 const END_OF_TIME: Micros = 9_000_000_000_000_000;

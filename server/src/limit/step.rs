@@ -138,7 +138,9 @@ impl Quota {
 
     pub(super) fn gate(&self, demand: &Demand) -> Gate {
         let Some(need) = demand.need else { return Gate::Open };
-        let Some(room) = self.capacity.checked_sub(need).map(Level::whole) else { return Gate::Closed };
+        // A ban refuses even a need of nothing.
+        let room = self.capacity.checked_sub(need).filter(|_| self.capacity > 0);
+        let Some(room) = room.map(Level::whole) else { return Gate::Closed };
         Gate::UpTo(if self.algorithm == Algorithm::LeakyBucket {
             room.min(self.drain.over(demand.max_delay))
         } else {

@@ -11,6 +11,8 @@ pub struct Call<'a> {
     /// One for each of Envoy's descriptors; a native call has one. At most [`MAX_PARTS`].
     pub parts: Vec<Part<'a>>,
     pub max_delay: Micros,
+    /// Each part is then a descriptor, whose attributes are in order.
+    pub is_from_envoy: bool,
 }
 
 pub struct Part<'a> {
@@ -37,7 +39,7 @@ impl<'a> Call<'a> {
     /// A call of one part.
     pub fn new(attributes: impl IntoIterator<Item = (&'a str, &'a [u8])>, intent: Intent) -> Self {
         let part = Part { attributes: attributes.into_iter().collect(), intent, rate: None };
-        Self { parts: vec![part], max_delay: 0 }
+        Self { parts: vec![part], max_delay: 0, is_from_envoy: false }
     }
 
     /// Whether the caller is asking for a decision, as opposed to reporting.

@@ -10,7 +10,7 @@ mod rule;
 mod select;
 
 pub use call::{Call, Intent, MAX_ATTRIBUTES, MAX_PARTS, PERMIT, Part, PartSet};
-pub use file::{ForwardAuth, RulesError, Source, json_schema, read_sources};
+pub use file::{ForwardAuth, RulesError, Source, json_schema, read_files, read_sources};
 pub use matching::permit_digest;
 pub use rule::{Accuracy, DEFAULT_DOMAIN, Domain, FailurePolicy, HeaderStyle, Rule, RuleSet};
 pub use select::{Charge, MAX_MATCHES, Selection, TooManyMatches};

@@ -7,15 +7,21 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    Call, ForwardAuth, Selection, TooManyMatches,
+    Call, ForwardAuth, RulesError, Selection, TooManyMatches,
     matching::{AttributeId, RuleSeed, Tree, Vocabulary},
+    reference,
 };
 use crate::limit::{Algorithm, Quota, Share};
 
 pub const DEFAULT_DOMAIN: &str = "default";
 
+#[derive(Default)]
 pub struct RuleSet {
     pub(super) domains: HashMap<Arc<str>, Domain>,
+    /// Set if the whole server stands in for the reference, even towards domains that it does not know.
+    pub(super) reference: Option<Arc<reference::Settings>>,
+    pub(super) is_pending: bool,
+    pub(super) warnings: Vec<RulesError>,
 }
 
 impl RuleSet {
@@ -32,7 +38,22 @@ impl RuleSet {
     }
 
     pub fn rule_count(&self) -> usize {
-        self.domains.values().map(|domain| domain.rules.len()).sum()
+        self.domains.values().map(Domain::rule_count).sum()
+    }
+
+    /// `None` unless Envoy's calls to this domain get the reference's answers.
+    pub fn reference_settings(&self, domain: &str) -> Option<&reference::Settings> {
+        self.reference.as_deref().or_else(|| Some(&self.domain(domain)?.reference.as_ref()?.settings))
+    }
+
+    /// The first rules have yet to arrive.
+    pub fn is_pending(&self) -> bool {
+        self.is_pending
+    }
+
+    /// What loaded, but is unlikely to do what its author meant.
+    pub fn warnings(&self) -> &[RulesError] {
+        &self.warnings
     }
 }
 
@@ -47,11 +68,21 @@ pub struct Domain {
     pub(super) vocabulary: Vocabulary,
     pub(super) applicable: Tree,
     pub(super) exempt: Tree,
+    /// Set if the domain is in the reference's format. It then does all the matching.
+    pub reference: Option<reference::Matcher>,
 }
 
 impl Domain {
     pub fn select(&self, call: &Call) -> Result<Selection<'_>, TooManyMatches> {
-        self.select_native(call)
+        match &self.reference {
+            Some(matcher) => matcher.select(&self.rules, call),
+            None => self.select_native(call),
+        }
+    }
+
+    /// The rules that the files declare, without the one that stands for descriptors' own limits.
+    pub fn rule_count(&self) -> usize {
+        self.rules.len() - usize::from(self.reference.is_some())
     }
 }
 

@@ -15,37 +15,50 @@ use super::{
 use crate::rules::{
     DEFAULT_DOMAIN, Domain, HeaderStyle, Rule, RuleSet,
     matching::{AttributeId, Conditions, Pattern, RuleSeed, Tree, Vocabulary, canonical_name},
+    reference,
 };
 
-const MAX_NAME_CHARS: usize = 200;
+pub const MAX_NAME_CHARS: usize = 200;
 /// More than a call can carry in one descriptor, and it bounds the depth of the matching tree.
 const MAX_CONDITIONS: usize = 64;
 
 impl RuleSet {
+    /// Each file may be in either format.
     pub fn compile(sources: &[Source]) -> Result<Self, RulesError> {
+        Self::compile_with(sources, reference::Settings::default())
+    }
+
+    /// `settings` applies to the files that are in the reference's format.
+    pub fn compile_with(sources: &[Source], settings: reference::Settings) -> Result<Self, RulesError> {
         let mut drafts = IndexMap::<String, Draft>::new();
-        for source in sources {
-            add_file(&mut drafts, source).map_err(|mistake| mistake.in_file(&source.name))?;
+        let mut references = reference::Compiler::new(settings.into());
+        for Source { name, bytes } in sources {
+            let located = |mistake: Mistake| mistake.in_file(name);
+            let text = yaml::decode(bytes).map_err(located)?;
+            match reference::read_if_marked(name, &text).map_err(located)? {
+                Some(config) => references.add(config)?,
+                None => add_file(&mut drafts, name, &text).map_err(located)?,
+            }
         }
         let finish = |(id, (name, draft)): (usize, (String, Draft))| {
             let domain = draft.finish(id, name.into())?;
             Ok((domain.name.clone(), domain))
         };
-        Ok(Self { domains: drafts.into_iter().enumerate().map(finish).collect::<Result<_, _>>()? })
+        let domains = drafts.into_iter().enumerate().map(finish).collect::<Result<_, _>>()?;
+        references.finish(Self { domains, ..Self::default() })
     }
 }
 
-fn add_file<'a>(drafts: &mut IndexMap<String, Draft<'a>>, source: &'a Source) -> Result<(), Mistake> {
-    let text = yaml::decode(&source.bytes)?;
-    let documents = yaml::parse_documents::<Document>(&text).map_err(|mistake| mistake.noting_invisible(&text))?;
+fn add_file<'a>(drafts: &mut IndexMap<String, Draft<'a>>, file: &'a str, text: &str) -> Result<(), Mistake> {
+    let documents = yaml::parse_documents::<Document>(text).map_err(|mistake| mistake.noting_invisible(text))?;
     // A file that is being rewritten in place is empty for a moment, and must not then drop its limits.
     if documents.is_empty() || documents.iter().any(Document::is_blank) {
         return Err(Mistake { line: 1, message: format!("the file is empty of rules; {ADD_RULES}") });
     }
     for document in &documents {
         let domain = document.domain.0.as_ref().map_or(Ok(DEFAULT_DOMAIN), checked_name)?;
-        let draft = drafts.entry(domain.to_owned()).or_insert_with(|| Draft::new(&source.name));
-        draft.add_document(document, &Origin { domain, file: &source.name, text: &text })?;
+        let draft = drafts.entry(domain.to_owned()).or_insert_with(|| Draft::new(file));
+        draft.add_document(document, &Origin { domain, file, text })?;
     }
     Ok(())
 }
@@ -216,6 +229,7 @@ impl<'file> Draft<'file> {
             vocabulary: self.vocabulary,
             applicable: Tree::new(self.conditions),
             exempt: Tree::new(self.exempt),
+            reference: None,
         })
     }
 }

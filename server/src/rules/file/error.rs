@@ -13,7 +13,7 @@ pub struct RulesError {
 }
 
 impl RulesError {
-    pub(super) fn in_file(file: impl ToString, message: impl ToString) -> Self {
+    pub fn in_file(file: impl ToString, message: impl ToString) -> Self {
         Self { file: file.to_string(), line: None, message: message.to_string() }
     }
 }
@@ -30,7 +30,7 @@ impl fmt::Display for RulesError {
 }
 
 /// A mistake whose file is known to the caller.
-pub(super) struct Mistake {
+pub struct Mistake {
     pub line: u64,
     pub message: String,
 }
@@ -39,7 +39,7 @@ pub(super) struct Mistake {
 const INVISIBLE: [char; 5] = ['\u{a0}', '\u{202f}', '\u{200b}', '\u{feff}', '\u{3000}'];
 
 /// Refuses a name or a value that looks right, but would never match.
-pub(super) fn check_not_pasted(text: &str) -> Result<(), String> {
+pub fn check_not_pasted(text: &str) -> Result<(), String> {
     if text.starts_with(INVISIBLE) || text.ends_with(INVISIBLE) {
         Err(format!("`{text}` starts or ends with an invisible character; retype it"))
     } else if text.starts_with(['“', '‘']) && text.ends_with(['”', '’']) {
@@ -67,7 +67,7 @@ impl Mistake {
 }
 
 /// Names the choice that `word` is a slip for, or else all of them.
-pub(super) fn suggest(word: &str, choices: &[&str]) -> String {
+pub fn suggest(word: &str, choices: &[&str]) -> String {
     let word: String = word.chars().take(40).flat_map(char::to_lowercase).collect();
     let distance = |choice: &&&str| strsim::damerau_levenshtein(&word, choice);
     match choices.iter().min_by_key(distance).filter(|choice| distance(choice) <= choice.len().div_ceil(4)) {

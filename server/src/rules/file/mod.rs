@@ -9,7 +9,10 @@ mod source;
 pub(super) mod units;
 mod yaml;
 
+pub(super) use compile::MAX_NAME_CHARS;
 pub use document::json_schema;
 pub use error::RulesError;
+pub(super) use error::{Mistake, check_not_pasted, suggest};
 pub use forward_auth::ForwardAuth;
-pub use source::{Source, read_sources};
+pub use source::{Source, read_files, read_sources};
+pub(super) use yaml::decode;

@@ -19,11 +19,18 @@ pub struct Source {
 
 /// Reads a file, or a folder's `*.yaml` and `*.yml` files in the order of their names.
 pub fn read_sources(path: &Path) -> Result<Vec<Source>, RulesError> {
-    let fail = |path: &Path, message: &dyn ToString| RulesError::in_file(path.display(), message.to_string());
     let files = if path.is_dir() { list(path).map_err(|error| fail(path, &error))? } else { vec![path.to_owned()] };
     if files.is_empty() {
         return Err(fail(path, &"the folder has no *.yaml or *.yml files"));
     }
+    read_files(&files)
+}
+
+fn fail(path: &Path, message: &dyn ToString) -> RulesError {
+    RulesError::in_file(path.display(), message.to_string())
+}
+
+pub fn read_files(files: &[PathBuf]) -> Result<Vec<Source>, RulesError> {
     let mut room = MAX_RULES_BYTES;
     let read_one = |file: &PathBuf| {
         let bytes = read(file, room + 1).map_err(|error| fail(file, &error))?;

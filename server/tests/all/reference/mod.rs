@@ -1,1 +1,8 @@
-//! Standing in for envoyproxy/ratelimit.
+//! Standing in for envoyproxy/ratelimit, "the reference".
+
+mod answers;
+mod files;
+mod matching;
+mod native_calls;
+mod script;
+mod statistics;
