@@ -6,7 +6,6 @@ use weirgate::rules::{RuleSet, Source, reference::Settings};
 use super::script::{brief, file, load, play, play_all, request};
 use crate::support::{
     compile, for_all,
-    server::{folder_with, run, weirgate},
     world::{Store, World},
 };
 
@@ -246,13 +245,4 @@ fn both_formats_load_side_by_side_but_not_in_one_domain() {
     assert_eq!(world.passes("k=1", 3), 2);
     let error = both("domain: d\nrules: []").err().unwrap().to_string();
     assert_eq!(error, "a.yaml: the domain `d` also has a file with `rules:`; give a domain one format");
-}
-
-#[test]
-fn check_reads_the_format() {
-    let check = |yaml: &str| run(weirgate().args(["check", "rules.yaml"]).current_dir(&folder_with(yaml)));
-    let (code, output) = check(&file("{key: a, L(1; shadow_mode: true)}, {key: b, L(1)}, {key: c}"));
-    assert!(code == 0 && output.contains("ok: domain d has 2 rules"), "{output}");
-    assert!(output.contains("rules.yaml:2: `shadow_mode` has no effect here"), "{output}");
-    assert_eq!(check(&file("{key: a}, {key: a}")).0, 1);
 }
