@@ -1,5 +1,6 @@
 //! The `weirgate` command.
 
+mod admin;
 mod ask;
 mod ratelimit;
 mod redis;
@@ -28,7 +29,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the server.
-    Serve(serve::Serve),
+    Serve(Box<serve::Serve>),
     /// Ask a running server about one call. Exits 0 if allowed, 1 if denied, and 2 on an error.
     Ask(ask::Ask),
     /// Check a rules file or folder. Exits 0 if valid, and 1 if not.

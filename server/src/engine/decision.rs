@@ -4,8 +4,16 @@ use std::cmp::Reverse;
 
 use crate::{
     limit::{Algorithm, Key, Micros, Rate, Verdict, Wait},
-    rules::{Charge, PartSet, Rule},
+    rules::{
+        Charge, PartSet, Rule,
+        overrides::{Block, Id},
+    },
 };
+
+/// Names a counter, and so a caller under a rule, in logs and to operators.
+pub fn fingerprint(key: Key) -> String {
+    format!("{:012x}", key.0 >> 80)
+}
 
 /// What one counter said.
 pub struct Ruling<'a> {
@@ -43,6 +51,8 @@ pub struct Decision<'a> {
     pub degraded: bool,
     /// The name of the permits that the call takes, if the caller gave none.
     pub new_permit: Option<String>,
+    /// The override that denies the call, whatever its counters hold.
+    pub block: Option<Id>,
 }
 
 impl<'a> Decision<'a> {
@@ -61,6 +71,14 @@ impl<'a> Decision<'a> {
         if self.enforced().any(|ruling| !ruling.verdict.fits) {
             self.retry_after = self.enforced().map(|ruling| ruling.verdict.retry_after).max();
         }
+    }
+
+    pub fn add_block(&mut self, &Block { id, ref charge, wait }: &Block<'a>) {
+        let (retry_after, reset_after) = (Wait::For(wait), wait);
+        let verdict =
+            Verdict { fits: false, charged: 0, used: 0, remaining: 0, retry_after, reset_after, delay: 0, held: false };
+        self.add_verdicts([(charge, verdict)].into_iter());
+        self.block = Some(id);
     }
 
     pub fn allowed(&self) -> bool {

@@ -1,10 +1,15 @@
 //! One decision: from a call to its counters, through a store, to an answer.
 
 mod decision;
+mod examine;
 mod fallback;
+mod overrides;
 mod policy;
+mod shared;
 mod shortcuts;
+mod tallies;
 mod telemetry;
+pub mod top;
 pub mod trace;
 
 use std::{
@@ -13,18 +18,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use arc_swap::ArcSwap;
-
 use crate::{
     limit::{self, Verdict},
-    rules::{Call, Charge, RuleSet, TooManyMatches, permit_digest},
-    store::{Check, Clock, MemoryStore, Outcome, RedisStore, StoreError},
+    rules::{Call, Charge, TooManyMatches, permit_digest},
+    store::{Check, Clock, Outcome, RedisStore, StoreError},
 };
-pub use decision::{Decision, Ruling};
+pub use decision::{Decision, Ruling, fingerprint};
+pub use examine::{Subject, Survey};
+pub use overrides::{MAX_OVERRIDES, OverrideError, Overrides};
 pub use policy::Policy;
-use shortcuts::{Refunds, Shortcuts};
+pub use shared::Shared;
+use shortcuts::Shortcuts;
 pub use telemetry::HISTOGRAM_BUCKETS;
-use telemetry::Telemetry;
+use top::Tracker;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum DecideError {
@@ -36,47 +42,21 @@ pub enum DecideError {
     Store(#[from] StoreError),
 }
 
-/// What all of a process's workers share.
-pub struct Shared {
-    policy: ArcSwap<Policy>,
-    /// The store, or with Redis the one that stands in while Redis fails.
-    pub memory: MemoryStore,
-    refunds: Refunds,
-    clock: Clock,
-    telemetry: Telemetry,
-}
-
-impl Shared {
-    pub fn new(rules: RuleSet, max_keys: usize, clock: Clock) -> Arc<Self> {
-        Arc::new(Self {
-            policy: ArcSwap::from_pointee(Policy::new(rules, None)),
-            memory: MemoryStore::new(max_keys, clock.clone()),
-            refunds: Refunds::default(),
-            clock,
-            telemetry: Telemetry::new(),
-        })
-    }
-
-    pub fn set_rules(&self, rules: RuleSet) {
-        self.policy.store(Arc::new(Policy::new(rules, Some(&self.policy()))));
-    }
-
-    /// The rules in force. A decision borrows from them, so a reload never changes them under it.
-    pub fn policy(&self) -> Arc<Policy> {
-        self.policy.load_full()
-    }
-}
-
 /// One for each worker.
 pub struct Engine {
     shared: Arc<Shared>,
     redis: Option<RedisStore>,
     shortcuts: Shortcuts,
+    top: Arc<Tracker>,
 }
 
 impl Engine {
     pub fn new(shared: Arc<Shared>, redis: Option<RedisStore>) -> Self {
-        Self { shortcuts: Shortcuts::new(shared.clock.clone()), shared, redis }
+        Self { shortcuts: Shortcuts::new(shared.clock.clone()), top: shared.top.add_tracker(), shared, redis }
+    }
+
+    pub fn shared(&self) -> &Arc<Shared> {
+        &self.shared
     }
 
     pub fn policy(&self) -> Arc<Policy> {
@@ -104,6 +84,7 @@ impl Engine {
         };
         let tallies = &policy.tallies[domain.id];
         let mut selection = domain.select(call)?;
+        let block = self.shared.apply_overrides(domain, call, &mut selection);
         let charges = &mut selection.charges[..];
         let mut decision = Decision { new_permit: name_permits(charges), ..Decision::default() };
         if !charges.is_empty() {
@@ -117,12 +98,18 @@ impl Engine {
                 Err(error) => {
                     tallies.degraded(charges);
                     let instances = self.redis.as_ref().map_or(1, RedisStore::instances);
-                    fallback::decide(&mut decision, charges, &mut checks, memory, error, instances)?;
+                    let stood_in = fallback::decide(&mut decision, charges, &mut checks, memory, error, instances);
+                    // An error would let a blocked call through a gateway.
+                    stood_in.or_else(|error| block.as_ref().map(drop).ok_or(error))?;
                 }
             }
         }
+        if let Some(block) = &block {
+            decision.add_block(block);
+        }
         tallies.record(domain, &selection, &decision, call.asks());
         trace::record(&domain.name, &decision);
+        self.top.observe(domain, call, &selection, &decision);
         telemetry.decided(started.elapsed());
         Ok(decision)
     }

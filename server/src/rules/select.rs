@@ -62,7 +62,7 @@ impl Domain {
             let rate_is_per_caller = part.rate.is_some() && rules.iter().any(|rule| !rule.per.is_empty());
             for rule in rules {
                 let Some(demand) = rule.demand(part.intent, view.permit(), call) else { continue };
-                let mut rate = part.rate.filter(|_| rule.algorithm != Algorithm::Concurrency);
+                let mut rate = part.rate.filter(|_| !rule.takes_permits());
                 rate.take_if(|_| rate_is_per_caller && rule.per.is_empty());
                 selection.ignored_rates +=
                     u64::from(rate.take_if(|rate| rate.limit > rule.algorithm.max_limit()).is_some());
@@ -107,20 +107,24 @@ impl Domain {
         if let Some(value) = self.shard_by.filter(|by| rule.per.contains(by)).and_then(|by| view.value(by)) {
             key = key.with_tag(value.tag());
         }
-        let takes_permit = rule.algorithm == Algorithm::Concurrency && matches!(demand.on_pass, Effect::Add(_));
+        let takes_permit = rule.takes_permits() && matches!(demand.on_pass, Effect::Add(_));
         let needs_permit_name = takes_permit && view.permit().is_none();
         Charge { rule, quota, key, demand, parts: PartSet::of(part), needs_permit_name }
     }
 }
 
 impl Rule {
+    pub(super) fn takes_permits(&self) -> bool {
+        self.algorithm == Algorithm::Concurrency
+    }
+
     pub(super) fn allowance_for(&self, view: &View) -> &Allowance {
         self.overridden.first(view.facts()).map_or(&self.allowance, |id| &self.overrides[id as usize])
     }
 
     /// `None` if a call with this intent skips the rule.
     pub(super) fn demand(&self, intent: Intent, permit: Option<u64>, call: &Call) -> Option<Demand> {
-        let takes_permits = self.algorithm == Algorithm::Concurrency;
+        let takes_permits = self.takes_permits();
         let is_adjustable = !takes_permits && self.cost.is_none();
         let is_refundable = is_adjustable && self.algorithm != Algorithm::LeakyBucket;
         let has_permit = takes_permits && permit.is_some();

@@ -11,6 +11,7 @@ use crate::limit::{Algorithm, Key, Quota};
 const MAX_PLAIN_VALUE: usize = 46;
 
 /// An attribute's value as counters see it. It starts with its length or kind, so values cannot run together.
+#[derive(Clone)]
 pub struct Counted(SmallVec<[u8; MAX_PLAIN_VALUE + 2]>);
 
 impl Counted {
@@ -25,8 +26,13 @@ impl Counted {
         if value.len() <= MAX_PLAIN_VALUE {
             Self::new(value.len() as u8, value)
         } else {
-            Self::new(255, &Sha256::digest(value))
+            Self::digested(&Sha256::digest(value).into())
         }
+    }
+
+    /// The long value that has this SHA-256.
+    pub fn digested(digest: &[u8; 32]) -> Self {
+        Self::new(255, digest)
     }
 
     /// An IPv6 subscriber holds a whole /64, so that is what counts.
@@ -73,6 +79,12 @@ impl RuleSeed {
         let mut digest = Sha256::new_with_prefix(self.0).chain_update([shape]).chain_update(period.to_be_bytes());
         values.for_each(|value| digest.update(&value.0));
         Key(leading_bits(digest))
+    }
+
+    pub fn digest<'a>(&self, values: impl IntoIterator<Item = &'a Counted>) -> u128 {
+        let mut digest = Sha256::new_with_prefix(self.0);
+        values.into_iter().for_each(|value| digest.update(&value.0));
+        leading_bits(digest)
     }
 }
 

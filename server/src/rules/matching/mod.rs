@@ -5,17 +5,19 @@
 
 mod digest;
 mod glob;
-mod normalize;
+pub mod normalize;
 mod observed;
 mod pattern;
 mod tree;
 mod vocabulary;
+mod wording;
 
 pub use digest::{Counted, RuleSeed, permit_digest};
 pub use glob::GlobSet;
 pub use observed::{Observed, View};
 pub use pattern::Pattern;
 pub use tree::{Conditions, Tree};
-pub use vocabulary::{AttributeId, Vocabulary, canonical_name};
+pub use vocabulary::{AttributeId, Kind, Vocabulary, canonical_name};
+pub use wording::Wording;
 
 pub type Fact = u32;

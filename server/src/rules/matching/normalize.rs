@@ -1,19 +1,9 @@
 //! One form for the many spellings of an address or a path, so that none escapes a limit.
 
-use std::{
-    borrow::Cow,
-    net::{IpAddr, SocketAddr},
-};
+use std::borrow::Cow;
 
 use percent_encoding::percent_decode;
-
-/// Takes an address with or without brackets, a port or a zone. An IPv4-mapped address is IPv4.
-pub fn address(value: &[u8]) -> Option<IpAddr> {
-    let text = str::from_utf8(value).ok()?.trim();
-    let bare = text.trim_start_matches('[').split([']', '%']).next()?;
-    let address = bare.parse().ok().or_else(|| Some(text.parse::<SocketAddr>().ok()?.ip()))?;
-    Some(IpAddr::to_canonical(&address))
-}
+pub use weirgate_forwarded::address;
 
 /// Drops the query, decodes percent escapes once, merges slashes, and resolves `.` and `..`.
 pub fn path(value: &[u8]) -> Cow<'_, [u8]> {

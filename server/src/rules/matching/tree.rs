@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::Fact;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Conditions {
     /// Each needs one of its facts to hold.
     pub required: Vec<Vec<Fact>>,
@@ -27,6 +27,8 @@ struct Node {
 pub struct Tree {
     nodes: Vec<Node>,
     edges: HashMap<(NodeId, Fact), SmallVec<[NodeId; 2]>>,
+    /// Only for explaining.
+    items: Vec<Conditions>,
 }
 
 impl Tree {
@@ -34,7 +36,7 @@ impl Tree {
     pub fn new(items: Vec<Conditions>) -> Self {
         let mut uses = HashMap::<Fact, usize>::default();
         items.iter().flat_map(|item| &item.required).flatten().for_each(|&fact| *uses.entry(fact).or_default() += 1);
-        let mut tree = Self::default();
+        let mut tree = Self { items: items.clone(), ..Self::default() };
         if !items.is_empty() {
             tree.nodes.push(Node::default());
         }
@@ -79,6 +81,10 @@ impl Tree {
         if !self.nodes.is_empty() {
             self.visit_from(0, facts, found);
         }
+    }
+
+    pub fn conditions(&self, item: u32) -> &Conditions {
+        &self.items[item as usize]
     }
 
     pub fn first(&self, facts: &[Fact]) -> Option<u32> {

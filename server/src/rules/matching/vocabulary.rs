@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use foldhash::HashMap;
 use ipnet::IpNet;
 
-use super::{Fact, Pattern, digest::Counted, glob::GlobSet, normalize};
+use super::{Fact, Pattern, Wording, digest::Counted, glob::GlobSet, normalize};
 use crate::rules::PERMIT;
 
 /// An attribute goes by the number of the fact that it is present.
@@ -16,7 +16,7 @@ pub fn canonical_name(attribute: &str) -> &str {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Kind {
+pub enum Kind {
     #[default]
     Plain,
     Address,
@@ -102,6 +102,21 @@ impl Vocabulary {
         for attribute in self.attributes.values_mut().filter(|attribute| !attribute.globs.is_empty()) {
             attribute.glob_set = Some(GlobSet::new(attribute.globs.iter().map(|(glob, &fact)| (&**glob, fact))));
         }
+    }
+
+    pub fn id(&self, name: &str) -> Option<AttributeId> {
+        self.attribute(name).map(|attribute| attribute.id)
+    }
+
+    pub fn wording(&self) -> Wording<'_> {
+        let mut facts = HashMap::default();
+        for (name, Attribute { id, exact, globs, networks, .. }) in &self.attributes {
+            let texts = exact.iter().chain(globs).map(|(text, fact)| (String::from_utf8_lossy(text).into(), fact));
+            let values = texts.chain(networks.iter().map(|(network, fact)| (format!("in {network}"), fact)));
+            facts.extend(values.map(|(value, &fact)| (fact, (&**name, *id, Some(value)))));
+            facts.insert(*id, (name, *id, None));
+        }
+        Wording(facts)
     }
 
     pub(super) fn attribute(&self, name: &str) -> Option<&Attribute> {

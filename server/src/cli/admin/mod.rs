@@ -1,0 +1,5 @@
+//! The operator's commands.
+
+mod flags;
+
+pub use flags::AdminArgs;

@@ -1,1 +1,0 @@
-//! Why each rule does or does not apply to a call.

@@ -1,1 +1,0 @@
-//! Where run-time overrides are kept.
