@@ -1,11 +1,20 @@
-//! The HTTP port: `/healthz`, `/readyz` and `/metrics`.
+//! The HTTP port: the native calls as JSON, forward auth, probes and metrics.
+
+mod calls;
+mod forward_auth;
+pub mod json;
+mod reply;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http::{Method, Request, Response, StatusCode};
 use metrics_exporter_prometheus::PrometheusHandle;
 
 use super::{Site, Visit};
+use reply::Failure;
+
+const PATHS: &str = "this port serves /v1/check, /v1/adjust, /v1/renew, /v1/release, /v1/auth/DOMAIN, /healthz, \
+                     /readyz and /metrics";
 
 pub struct NativeSite {
     metrics: PrometheusHandle,
@@ -16,39 +25,49 @@ impl NativeSite {
         Self { metrics }
     }
 
+    async fn route(&self, request: &Request<Bytes>, visit: Visit<'_>) -> Result<Response<Bytes>, Failure> {
+        match request.uri().path() {
+            "/v1/check" => calls::check(request, visit.engine).await,
+            "/v1/adjust" => calls::adjust(request, visit.engine).await,
+            "/v1/renew" => calls::renew(request, visit.engine).await,
+            "/v1/release" => calls::release(request, visit.engine).await,
+            path if self.is_probe(path) => self.probe(request, visit).await,
+            path => match path.strip_prefix("/v1/auth/") {
+                Some(domain) => forward_auth::answer(domain, request, visit).await,
+                None => Err(Failure::new(StatusCode::NOT_FOUND, PATHS)),
+            },
+        }
+    }
+
     /// Neither probe depends on Redis: restarting or unrouting an instance would not bring Redis back.
-    async fn probe(&self, request: Request<Bytes>, visit: Visit<'_>) -> Response<Bytes> {
+    async fn probe(&self, request: &Request<Bytes>, visit: Visit<'_>) -> Result<Response<Bytes>, Failure> {
+        if ![Method::GET, Method::HEAD].contains(request.method()) {
+            return Err(Failure::wrong_method("GET, HEAD"));
+        }
         let (status, text) = match request.uri().path() {
-            _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
-                (StatusCode::METHOD_NOT_ALLOWED, "use GET\n".into())
-            }
             "/healthz" => (StatusCode::OK, "ok\n".into()),
             "/readyz" if visit.is_ready => (StatusCode::OK, "ready\n".into()),
             "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n".into()),
-            "/metrics" => {
+            _ => {
                 let (metrics, policy) = (self.metrics.clone(), visit.engine.policy());
-                match tokio::task::spawn_blocking(move || metrics.render() + &policy.render_metrics()).await {
-                    Ok(text) => (StatusCode::OK, text),
-                    Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
-                }
+                let text = tokio::task::spawn_blocking(move || metrics.render() + &policy.render_metrics()).await;
+                (StatusCode::OK, text.map_err(|error| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, error))?)
             }
-            _ => (StatusCode::NOT_FOUND, "this port serves /healthz, /readyz and /metrics\n".into()),
         };
-        let mut response = Response::new(text.into());
-        *response.status_mut() = status;
-        response
-            .headers_mut()
-            .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
-        response
+        Ok(reply::typed(status, "text/plain; version=0.0.4; charset=utf-8", text))
     }
 }
 
 impl Site for NativeSite {
     fn answer<'a>(&'a self, request: Request<Bytes>, visit: Visit<'a>) -> BoxFuture<'a, Response<Bytes>> {
-        Box::pin(self.probe(request, visit))
+        Box::pin(async move { self.route(&request, visit).await.unwrap_or_else(Failure::into_response) })
     }
 
     fn is_probe(&self, path: &str) -> bool {
         matches!(path, "/healthz" | "/readyz" | "/metrics")
+    }
+
+    fn refuse(&self, status: StatusCode, reason: &str) -> Response<Bytes> {
+        Failure::new(status, reason).into_response()
     }
 }

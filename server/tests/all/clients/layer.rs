@@ -12,7 +12,6 @@ use std::{
 use axum::{Extension, Router, body::Body, routing::get};
 use futures_util::{StreamExt, stream};
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
-use serde_json::Value;
 use tokio::sync::Notify;
 use tonic::{
     Code,
@@ -78,9 +77,8 @@ fn an_axum_app_is_limited_and_every_response_has_headers() {
         assert_eq!((response.status, &*response.headers["ratelimit-remaining"]), (status, left), "{path}");
     }
     let denied = http::get(&app, "/", KEY);
-    let body: Value = serde_json::from_str(&denied.body).unwrap();
-    assert_eq!((&*denied.headers["content-type"], &body["rule"]), ("application/json", &"r".into()));
-    assert_eq!(denied.headers["retry-after"], body["retry_after"].to_string());
+    assert_eq!(denied.json()["rule"], "r");
+    assert_eq!(denied.headers["retry-after"], denied.json()["retry_after"].to_string());
     assert_eq!(http::get(&app, "/other", KEY).body, "skipped");
 
     for headers in [&b""[..], b"x-api-key:\r\n", b"x-api-key: fresh\r\nx-api-key: k\r\n"] {

@@ -1,1 +1,5 @@
-//! The JSON calls and forward auth.
+//! The HTTP port's APIs, and real gateways in front of them.
+
+mod forward_auth;
+mod gateways;
+mod json;

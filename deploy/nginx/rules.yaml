@@ -1,0 +1,9 @@
+# The rules for nginx.conf:  weirgate serve --config deploy/nginx/rules.yaml
+domain: edge
+forward_auth:
+  attributes: {key: X-Api-Key}
+  deny_status: 403
+rules:
+  - {name: per-key, per: key, limit: 100/min}
+  - {name: anonymous, without: key, per: ip, limit: 30/min}
+  - {name: login, when: {path: /login, method: POST}, per: ip, algorithm: sliding_log, limit: 5/15min}

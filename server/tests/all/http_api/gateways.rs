@@ -1,0 +1,122 @@
+//! Real nginx and Traefik on the files in `deploy/`, in front of a backend.
+
+use std::{fs, net::TcpStream, process::Command};
+
+use axum::{Router, http::HeaderMap, routing::any};
+use rustix::process::Signal;
+
+use crate::{
+    clients::{Background, closed_port},
+    support::{
+        http::{self, Response},
+        process::Process,
+        repository,
+        server::Server,
+        tool, wait_until,
+    },
+};
+
+struct Gateway {
+    addr: String,
+    server: Server,
+    _process: Process,
+    _backend: Background,
+}
+
+impl Gateway {
+    fn nginx() -> Self {
+        // Without a master, no worker outlives the test.
+        let flags = ["-p", ".", "-c", "nginx.conf", "-g", "master_process off;"];
+        Self::start("nginx", Command::new("nginx").args(flags))
+    }
+
+    fn traefik() -> Self {
+        let gateway = Self::start("traefik", Command::new(tool("traefik", "traefik")).arg("--configFile=traefik.yaml"));
+        wait_until("Traefik's routes", || gateway.send("GET", "/", "x-api-key: probe\r\n").status != 404);
+        gateway
+    }
+
+    fn start(name: &str, command: &mut Command) -> Self {
+        let samples = repository("deploy").join(name);
+        // Allowances that a slow test cannot see refill.
+        let rules = fs::read_to_string(samples.join("rules.yaml")).unwrap().replace("0/min", "/hour");
+        let (server, backend) = (Server::start(&rules, &[]), Background::start());
+        let (listener, backend_addr) = backend.listen();
+        let keys = async |headers: HeaderMap| format!("{:?}", headers.get_all("x-api-key").iter().collect::<Vec<_>>());
+        let app = Router::new().route("/forbidden", any(::http::StatusCode::FORBIDDEN)).fallback(keys);
+        backend.spawn(axum::serve(listener, app));
+
+        // Both gateways can bind a port that is reserved in this way, and no other test can be given it.
+        let (reserved, addr) = closed_port();
+        reserved.set_reuse_address(true).unwrap();
+        let changes = [
+            ("127.0.0.1:10000", &*addr),
+            ("127.0.0.1:8080", &server.http),
+            ("127.0.0.1:9000", &backend_addr.to_string()),
+            // On a busy machine, a timeout would let a request pass.
+            ("500ms", "60s"),
+        ];
+        let folder = tempfile::tempdir().unwrap();
+        for file in fs::read_dir(samples).unwrap().map(Result::unwrap) {
+            let text = fs::read_to_string(file.path()).unwrap();
+            let text = changes.iter().fold(text, |text, (from, to)| text.replace(from, to));
+            fs::write(folder.path().join(file.file_name()), text).unwrap();
+        }
+        let mut process = Process::start(command, folder);
+        process.wait_for_start(|_| TcpStream::connect(&addr).ok()).unwrap();
+        Self { addr, server, _process: process, _backend: backend }
+    }
+
+    fn send(&self, method: &str, path: &str, headers: &str) -> Response {
+        http::send(&self.addr, method, path, headers.as_bytes(), if method == "POST" { b"a body" } else { b"" })
+    }
+
+    fn limits_callers_and_forgery_gains_nothing(&self) {
+        let with_key = [(); 11].map(|()| self.send("GET", "/page.html", "x-api-key: alice\r\n"));
+        let (denied, allowed) = with_key.split_last().unwrap();
+        assert!(allowed.iter().all(|response| response.status == 200 && response.body == r#"["alice"]"#));
+        assert!(allowed.iter().all(|response| !response.headers.contains_key("retry-after")));
+        assert_eq!((denied.status, &denied.json()["error"]), (429, &"rate_limit_exceeded".into()));
+        assert!((300..=360).contains(&denied.headers["retry-after"].parse().unwrap()));
+        assert_eq!(denied.headers["ratelimit-remaining"], "0");
+        assert_eq!(self.send("GET", "/forbidden", "x-api-key: bob\r\n").status, 403);
+
+        let forged = |n: u8| {
+            format!(
+                "x-forwarded-for: 6.6.6.{n}\r\nx-real-ip: 6.6.6.{n}\r\nforwarded: for=6.6.6.{n}\r\n\
+                 x-forwarded-uri: /\r\nx-original-uri: /\r\nx-forwarded-method: GET\r\nx-original-method: GET\r\n"
+            )
+        };
+        assert_eq!([1, 2, 3, 4].map(|n| self.send("GET", "/", &forged(n)).status), [200, 200, 200, 429]);
+        let login = |n| self.send("POST", "/login?try", &format!("{}x-api-key: {n}\r\n", forged(n))).status;
+        assert_eq!([1, 2, 3, 4, 5, 6].map(login), [200, 200, 200, 200, 200, 429]);
+
+        let cookies = format!("cookie: {}\r\n", "c".repeat(7000)).repeat(3);
+        assert_eq!(self.send("GET", "/", &format!("{cookies}x-api-key: alice\r\n")).status, 429);
+        let repeated = self.send("GET", "/", "x-api-key: fresh\r\nx-api-key: alice\r\n");
+        assert!(repeated.status == 429 || !repeated.body.contains(r#""alice""#), "{repeated:?}");
+    }
+
+    fn status_without_weirgate(&mut self) -> u16 {
+        self.server.process.signal(Signal::KILL);
+        self.server.process.wait_for_exit();
+        self.send("GET", "/", "x-api-key: alice\r\n").status
+    }
+}
+
+#[test]
+fn nginx_answers_429_and_lets_requests_pass_in_an_outage() {
+    let mut nginx = Gateway::nginx();
+    nginx.limits_callers_and_forgery_gains_nothing();
+    assert_eq!(nginx.send("GET", "/", "x-api-key: carol\r\n").headers["ratelimit-remaining"], "9");
+    // Weirgate cannot read this header, which must not pass for an outage.
+    assert_eq!(nginx.send("GET", "/", "x-api-key: a\x01\r\n").status, 500);
+    assert_eq!(nginx.status_without_weirgate(), 200);
+}
+
+#[test]
+fn traefik_answers_429_and_fails_requests_in_an_outage() {
+    let mut traefik = Gateway::traefik();
+    traefik.limits_callers_and_forgery_gains_nothing();
+    assert_eq!(traefik.status_without_weirgate(), 500);
+}
