@@ -1,14 +1,20 @@
 //! `weirgate ask`.
 
-use std::{process::ExitCode, time::Duration};
+use std::{
+    error::Error,
+    fs,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
 
 use anyhow::{Context, anyhow};
 use clap::Args;
-use serde_json::json;
-use tonic::transport::Endpoint;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 use weirgate_proto::v1::{Decision, ShouldRateLimitRequest, rate_limiter_client::RateLimiterClient};
 
 use super::{block_on, parse_duration, print};
+use crate::api::http::json;
 
 pub const DEFAULT_ADDR: &str = "127.0.0.1:8081";
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -29,15 +35,24 @@ pub struct Ask {
     /// How long the call would wait for its turn in a leaky bucket.
     #[arg(long, default_value = "0s", value_parser = parse_duration, value_name = "TIME")]
     max_delay: Duration,
-    /// The server's gRPC address.
+    /// The server's gRPC address. It may also be https://HOST:PORT or unix:PATH.
     #[arg(long, default_value = DEFAULT_ADDR, value_name = "HOST:PORT")]
     addr: String,
+    /// Use TLS, and trust the certificates in this PEM file instead of the system's.
+    #[arg(long, value_name = "PATH")]
+    tls_ca: Option<PathBuf>,
+    /// Use TLS, and present this PEM certificate to a server that asks for one.
+    #[arg(long, requires = "tls_key", value_name = "PATH")]
+    tls_cert: Option<PathBuf>,
+    /// The PEM private key of --tls-cert.
+    #[arg(long, requires = "tls_cert", value_name = "PATH")]
+    tls_key: Option<PathBuf>,
     /// Print the whole answer as JSON, with times in seconds.
     #[arg(long)]
     json: bool,
 }
 
-fn parse_attribute(text: &str) -> Result<(String, String), &'static str> {
+pub(super) fn parse_attribute(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("write NAME=VALUE")?;
     Ok((name.to_owned(), value.to_owned()))
 }
@@ -51,11 +66,12 @@ impl Ask {
                 .await
                 .map_err(|_| anyhow!("no answer from {addr} in {TIMEOUT:?}"))?
         })?;
-        print(&render(&decision))?;
+        print(&render(&json::Decision::from(&decision)))?;
         Ok(ExitCode::from(u8::from(!decision.allowed)))
     }
 
     async fn call(self) -> anyhow::Result<Decision> {
+        let endpoint = self.endpoint()?;
         let Self { key, cost, attributes, domain, max_delay, addr, .. } = self;
         let mut request = ShouldRateLimitRequest {
             key: key.unwrap_or_default(),
@@ -67,35 +83,62 @@ impl Ask {
         for (name, value) in attributes {
             anyhow::ensure!(request.attributes.insert(name.clone(), value).is_none(), "--attr {name:?} is given twice");
         }
-        let endpoint = Endpoint::from_shared(format!("http://{}", addr.trim_start_matches("http://")));
-        let channel = endpoint.context("--addr must be HOST:PORT")?.connect().await.map_err(|error| {
+        let channel = endpoint.connect().await.map_err(|error| {
             let cause = anyhow::Error::from(error).root_cause().to_string();
             anyhow!("cannot reach {addr}: {cause}; start `weirgate serve`, or set --addr")
         })?;
-        let response = RateLimiterClient::new(channel).should_rate_limit(request).await;
-        Ok(response.map_err(|status| anyhow!("{:?}: {}", status.code(), status.message().escape_debug()))?.into_inner())
+        let response =
+            RateLimiterClient::new(channel).should_rate_limit(request).await.map_err(|status| match status.source() {
+                Some(_) => {
+                    let cause = anyhow::Error::from(status).root_cause().to_string();
+                    anyhow!("no answer from {addr}: {cause}; if it has TLS, set --tls-ca, --tls-cert and --tls-key")
+                }
+                None => anyhow!("{:?}: {}", status.code(), status.message().escape_debug()),
+            });
+        Ok(response?.into_inner())
+    }
+
+    fn endpoint(&self) -> anyhow::Result<Endpoint> {
+        let Self { addr, tls_ca, tls_cert, tls_key, .. } = self;
+        let has_tls_flags = tls_ca.is_some() || tls_cert.is_some();
+        let url = match addr.split_once(':') {
+            Some(("http" | "unix", _)) if has_tls_flags => {
+                anyhow::bail!("with --tls-*, write --addr https://HOST:PORT")
+            }
+            Some(("http" | "https" | "unix", _)) => addr.clone(),
+            _ => format!("{}://{addr}", if has_tls_flags { "https" } else { "http" }),
+        };
+        let endpoint =
+            Endpoint::from_shared(url).context("--addr must be HOST:PORT, https://HOST:PORT or unix:PATH")?;
+        let Some(host) = endpoint.uri().host().filter(|_| endpoint.uri().scheme_str() == Some("https")) else {
+            return Ok(endpoint);
+        };
+        let mut tls = ClientTlsConfig::new().domain_name(host.trim_matches(['[', ']']));
+        tls = match tls_ca {
+            Some(path) => tls.ca_certificate(Certificate::from_pem(read_pem(path)?)),
+            None => tls.with_native_roots(),
+        };
+        if let (Some(cert), Some(key)) = (tls_cert, tls_key) {
+            tls = tls.identity(Identity::from_pem(read_pem(cert)?, read_pem(key)?));
+        }
+        endpoint.tls_config(tls).context("cannot use the TLS files")
     }
 }
 
-fn seconds(duration: Option<prost_types::Duration>) -> Option<f64> {
-    Some(Duration::try_from(duration?).ok()?.as_micros() as f64 / 1e6)
+fn read_pem(path: &Path) -> anyhow::Result<String> {
+    let text = fs::read_to_string(path).with_context(|| path.display().to_string())?;
+    anyhow::ensure!(text.contains("-----BEGIN "), "{} is not a PEM file", path.display());
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
-fn as_json(decision: &Decision) -> String {
-    let Decision { allowed, rule, limit, remaining, permit, degraded, headers, never_fits, body, .. } = decision;
-    let [retry_after, reset_after, delay] = [decision.retry_after, decision.reset_after, decision.delay].map(seconds);
-    let answer = json!({
-        "allowed": allowed, "rule": rule, "limit": limit, "remaining": remaining, "retry_after": retry_after,
-        "reset_after": reset_after, "delay": delay, "permit": permit, "degraded": degraded, "headers": headers,
-        "never_fits": never_fits, "body": body,
-    });
-    format!("{answer}\n")
+fn as_json(decision: &json::Decision) -> String {
+    serde_json::to_string(decision).expect("it is plain data") + "\n"
 }
 
-fn as_text(decision: &Decision) -> String {
-    let Decision { allowed, rule, limit, remaining, permit, .. } = decision;
+fn as_text(decision: &json::Decision) -> String {
+    let json::Decision { allowed, rule, limit, remaining, permit, .. } = decision;
     // Rounded up, so that waiting the printed time is enough.
-    let time = |duration| seconds(duration).map(|seconds| format!("{} s", (seconds * 1e3).ceil() / 1e3));
+    let time = |seconds: Option<f64>| seconds.map(|seconds| format!("{} s", (seconds * 1e3).ceil() / 1e3));
     let rule = rule.escape_debug();
     let mut facts = match (allowed, time(decision.retry_after)) {
         (true, _) if decision.rule.is_empty() => vec!["allowed: no rule limits this call".to_owned()],

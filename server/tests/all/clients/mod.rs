@@ -2,10 +2,13 @@
 
 mod batching;
 mod calls;
+mod languages;
 mod layer;
 mod outages;
+mod outside;
 mod permits;
 mod tap;
+mod transports;
 
 use std::{
     net::SocketAddr,
