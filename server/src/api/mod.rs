@@ -40,15 +40,19 @@ pub enum Method {
 
 impl Method {
     pub fn at(path: &str) -> Option<Self> {
-        Some(match path {
-            proto::envoy::SHOULD_RATE_LIMIT => Self::Envoy,
-            proto::v1::SHOULD_RATE_LIMIT => Self::ShouldRateLimit,
-            proto::v1::SHOULD_RATE_LIMIT_BATCH => Self::Batch,
-            proto::v1::ADJUST => Self::Adjust,
-            proto::v1::RENEW => Self::Renew,
-            proto::v1::RELEASE => Self::Release,
-            _ => return None,
-        })
+        let all = [Self::Envoy, Self::ShouldRateLimit, Self::Batch, Self::Adjust, Self::Renew, Self::Release];
+        all.into_iter().find(|method| method.path() == path)
+    }
+
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Envoy => proto::envoy::SHOULD_RATE_LIMIT,
+            Self::ShouldRateLimit => proto::v1::SHOULD_RATE_LIMIT,
+            Self::Batch => proto::v1::SHOULD_RATE_LIMIT_BATCH,
+            Self::Adjust => proto::v1::ADJUST,
+            Self::Renew => proto::v1::RENEW,
+            Self::Release => proto::v1::RELEASE,
+        }
     }
 
     /// Takes a bare request message, and returns a framed response.

@@ -13,6 +13,7 @@ use std::{
 };
 
 use h2::server::Connection;
+use opentelemetry::trace::FutureExt;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
 use super::{
@@ -23,7 +24,7 @@ use super::{
     standard, unary,
     worker::Services,
 };
-use crate::api::Method;
+use crate::{api::Method, engine::trace};
 
 const MAX_STREAMS: u32 = 1024;
 pub const WINDOW_BYTES: u32 = 1 << 20;
@@ -91,7 +92,11 @@ fn poll_calls(
     while let Some((request, respond)) = std::task::ready!(pin!(connection.accept()).poll(context)).transpose()? {
         link.services.unstarted_calls.fetch_add(1, Relaxed);
         match Method::at(request.uri().path()) {
-            Some(method) => drop(tokio::spawn(unary::serve(link.clone(), method, request, respond))),
+            Some(method) => {
+                let span = trace::start(&method.path()[1..], &request);
+                let call = unary::serve(link.clone(), method, request, respond);
+                drop(if let Some(span) = span { tokio::spawn(call.with_context(span)) } else { tokio::spawn(call) });
+            }
             None => drop(tokio::spawn(standard::serve(link.clone(), request, respond))),
         }
     }

@@ -14,6 +14,7 @@ use http_body::Body;
 use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
+use opentelemetry::trace::FutureExt;
 use tokio::{
     io,
     time::{Instant, sleep, timeout},
@@ -25,7 +26,10 @@ use super::{
     message::{Message, TooLarge},
     worker::Services,
 };
-use crate::api::{Site, Visit};
+use crate::{
+    api::{Site, Visit},
+    engine::trace,
+};
 
 /// Forward auth passes on a browser's headers, cookies and all, and a proxy takes a refusal here for an error.
 const MAX_HEAD_BYTES: usize = 64 << 10;
@@ -139,7 +143,10 @@ impl Connection<'_> {
         }
         let Services { engine, readiness, .. } = self.services;
         let visit = Visit { engine, peer: self.peer, is_ready: readiness.is_ready() };
-        Ok(self.site.answer(Request::from_parts(head, message.take()), visit).await)
+        let request = Request::from_parts(head, message.take());
+        let span = (!self.site.is_probe(request.uri().path())).then(|| trace::start("HTTP", &request)).flatten();
+        let answer = self.site.answer(request, visit);
+        Ok(if let Some(span) = span { answer.with_context(span).await } else { answer.await })
     }
 }
 

@@ -18,7 +18,10 @@ use super::{
     backlog::{Link, Reply, WAITING_CALL_BYTES},
     message::{Message, TooLarge},
 };
-use crate::api::{FRAME_PREFIX_BYTES, Method};
+use crate::{
+    api::{FRAME_PREFIX_BYTES, Method},
+    engine::trace,
+};
 
 static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
@@ -131,7 +134,10 @@ async fn read(body: &mut RecvStream, message: &mut Message<'_>) -> Result<Bytes,
 fn reply(link: Arc<Link>, mut respond: SendResponse<Reply>, answer: Result<Bytes, Status>) -> Result<(), h2::Error> {
     let message = match answer {
         Ok(message) => message,
-        Err(status) => return respond.send_response(status.into_http(), true).map(drop),
+        Err(status) => {
+            trace::fail(status.code().description());
+            return respond.send_response(status.into_http(), true).map(drop);
+        }
     };
     let mut head = Response::new(());
     head.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT.clone());
