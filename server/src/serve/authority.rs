@@ -228,3 +228,23 @@ fn coded_filler(coded: &[u8]) -> Option<Vec<u8>> {
     bits.enumerate().filter(|&(_, bit)| bit == 0).for_each(|(place, _)| filler[place / 8] &= !(0x80 >> (place % 8)));
     Some(filler)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_filler_is_a_valid_authority_of_the_same_lengths() {
+        let (mut decoder, mut random, mut checked) = (HuffmanDecoder::new(), fastrand::Rng::with_seed(1), 0);
+        assert_eq!(decoder.decode(NAMES[1]).unwrap(), NAMES[0]);
+        while checked < 300 {
+            let coded: Vec<_> = (0..random.usize(1..60)).map(|_| random.u8(..)).collect();
+            let Ok(text) = decoder.decode(&coded) else { continue };
+            let filler = coded_filler(&coded).unwrap();
+            let filled = decoder.decode(&filler).unwrap();
+            assert_eq!((filler.len(), filled.len()), (coded.len(), text.len()));
+            http::uri::Authority::try_from(filled).unwrap();
+            checked += 1;
+        }
+    }
+}

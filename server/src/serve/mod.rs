@@ -25,6 +25,7 @@ mod worker;
 pub mod xds;
 
 use std::{
+    net::SocketAddr,
     sync::{Arc, atomic::AtomicUsize},
     thread,
     time::Duration,
@@ -56,6 +57,8 @@ pub struct Server {
     pub grpc: Address,
     /// In the order of the settings.
     pub http: Vec<Address>,
+    /// Absent if its default address was taken.
+    pub admin: Option<SocketAddr>,
     shared: Arc<Shared>,
     readiness: Readiness,
     draining: CancellationToken,
@@ -71,6 +74,7 @@ impl Server {
     pub async fn start(settings: Settings) -> anyhow::Result<Self> {
         let signals = Signals::new(settings.stop_signals)?;
         raise_open_file_limit();
+        reload::log_warnings(&settings.rules);
         let shared = Shared::new(settings.rules, settings.max_keys.get(), Clock::Store);
         let standard = StandardServices::new(settings.health_names, settings.readiness.clone()).await?;
         let large_messages = Arc::new(Semaphore::new(message::MAX_LARGE_BYTES));
@@ -96,6 +100,8 @@ impl Server {
         };
         let count = settings.workers.map_or_else(thread::available_parallelism, Ok)?;
         let workers = (0..count.get()).map(|index| Worker::start(index, services)).collect::<Result<Vec<_>, _>>()?;
+        // It loads the overrides, which must be in force for the first call.
+        let admin = admin::start(settings.admin, workers[0].services.engine.clone(), settings.redis.as_ref()).await?;
 
         let ports = TaskTracker::new();
         let open = |listen, protocol| {
@@ -114,6 +120,7 @@ impl Server {
         Ok(Self {
             grpc,
             http,
+            admin,
             shared,
             readiness,
             draining: lifetime.draining,

@@ -38,6 +38,7 @@ impl Reloads {
         match rules {
             Ok(rules) => {
                 tracing::info!(rules = rules.rule_count(), "rules reloaded");
+                log_warnings(&rules);
                 self.shared.set_rules(rules);
                 self.is_current.set(1);
                 self.applied.increment(1);
@@ -48,6 +49,12 @@ impl Reloads {
                 self.refused.increment(1);
             }
         }
+    }
+}
+
+pub(super) fn log_warnings(rules: &RuleSet) {
+    for warning in rules.warnings() {
+        tracing::warn!("{warning}");
     }
 }
 

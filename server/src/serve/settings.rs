@@ -4,7 +4,7 @@ use std::{net::SocketAddr, num::NonZero, path::PathBuf, sync::Arc, time::Duratio
 
 use tokio::signal::unix::SignalKind;
 
-use super::{Address, Readiness};
+use super::{Address, Readiness, admin};
 use crate::{api::Site, rules::RuleSet, store::RedisAddress};
 
 pub struct Settings {
@@ -16,6 +16,7 @@ pub struct Settings {
     pub workers: Option<NonZero<usize>>,
     pub grpc: Listen,
     pub http: Vec<(Listen, Arc<dyn Site>)>,
+    pub admin: admin::Settings,
     /// On each listener.
     pub max_connections: NonZero<usize>,
     /// A connection is asked to close at about this age, so that new instances get load. Zero is never.
@@ -45,6 +46,7 @@ impl Settings {
             workers: None,
             grpc,
             http: Vec::new(),
+            admin: admin::Settings { addr: admin::DEFAULT_ADDR, is_default: true, token: None },
             max_connections: const { NonZero::new(10_000).unwrap() },
             connection_age: Duration::from_mins(5),
             connection_grace: Duration::from_secs(30),

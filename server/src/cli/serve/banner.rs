@@ -23,7 +23,7 @@ impl Banner {
         Self { summary: format!("{}, counted in {store}", counted(rules.rule_count(), "rule")), domain_flag, tls }
     }
 
-    pub fn render(&self, Server { grpc, http, .. }: &Server) -> String {
+    pub fn render(&self, Server { grpc, http, admin, .. }: &Server) -> String {
         let Self { summary, domain_flag, tls } = self;
         let program = shell_word(&std::env::args_os().next().unwrap_or_default().to_string_lossy());
         let (security, tls_flags) = match tls {
@@ -34,8 +34,10 @@ impl Banner {
         let scheme = if tls.is_some() && matches!(grpc, Address::Tcp(_)) { "https://" } else { "" };
         let addr = format!("{scheme}{grpc}");
         let addr_flag = if addr == DEFAULT_ADDR { String::new() } else { format!(" --addr {}", shell_word(&addr)) };
+        let admin = admin.map_or("off".to_owned(), |addr| addr.to_string());
         format!(
-            "Weirgate is listening: {summary}{security}.\n  gRPC  {grpc}\n  HTTP  {}  /v1/check /healthz /readyz /metrics\n\
+            "Weirgate is listening: {summary}{security}.\n  gRPC  {grpc}\n  \
+             HTTP  {}  /v1/check /healthz /readyz /metrics\n  Admin {admin}\n\
              Try: {program} ask alice{domain_flag}{addr_flag}{tls_flags}\n",
             http[0],
         )

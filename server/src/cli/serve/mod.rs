@@ -3,13 +3,13 @@
 mod banner;
 mod listeners;
 
-use std::{net::SocketAddr, num::NonZero, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+use std::{num::NonZero, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use clap::{ArgGroup, Args};
 use serde_json::json;
 use tracing::level_filters::LevelFilter;
 
-use super::{block_on, parse_duration, print, redis::RedisArgs, traces::Traces};
+use super::{admin::AdminArgs, block_on, parse_duration, print, redis::RedisArgs, traces::Traces};
 use crate::{
     api::http::NativeSite,
     rules::{RuleSet, RulesError, Source, read_sources},
@@ -43,9 +43,7 @@ pub struct Serve {
     /// Threads that serve calls [default: the CPUs that this process may use].
     #[arg(long, env = "WEIRGATE_WORKERS", value_name = "N")]
     workers: Option<NonZero<usize>>,
-    /// Reserved for an admin API. Nothing listens there.
-    #[arg(long, env = "WEIRGATE_ADMIN_ADDR", default_value = "127.0.0.1:6070", value_name = "IP:PORT", hide = true)]
-    admin_addr: SocketAddr,
+    /// Logs go to stderr.
     #[arg(long, env = "WEIRGATE_LOG_FORMAT", default_value = "text", ignore_case = true, value_name = "FORMAT")]
     log_format: LogFormat,
     /// off, error, warn, info or debug.
@@ -55,6 +53,8 @@ pub struct Serve {
     redis: RedisArgs,
     #[command(flatten)]
     listeners: Listeners,
+    #[command(flatten, next_help_heading = "Admin")]
+    admin: AdminArgs,
     #[command(flatten)]
     traces: Traces,
 }
@@ -79,6 +79,7 @@ impl Serve {
             store_timeout: self.store_timeout,
             max_keys: self.max_keys,
             workers: self.workers,
+            admin: self.admin.settings()?,
             ..self.listeners.settings(rules, Arc::new(NativeSite::new(metrics.clone())))
         };
         block_on(async {

@@ -19,6 +19,7 @@ pub struct Server {
     pub process: Process,
     pub grpc: String,
     pub http: String,
+    pub admin: String,
     pub runtime: Runtime,
     pub channel: Channel,
 }
@@ -28,6 +29,7 @@ pub struct Listening {
     pub process: Process,
     pub grpc: String,
     pub http: String,
+    pub admin: String,
 }
 
 impl Listening {
@@ -36,9 +38,9 @@ impl Listening {
         let banner =
             process.wait_for_start(|process| Some(process.read("stdout")).filter(|text| text.contains("Try:")));
         let banner = banner.unwrap();
-        let [grpc, http] = ["gRPC", "HTTP"]
+        let [grpc, http, admin] = ["gRPC", "HTTP", "Admin"]
             .map(|label| banner.split_whitespace().skip_while(|word| *word != label).nth(1).unwrap().to_owned());
-        Self { process, grpc, http }
+        Self { process, grpc, http, admin }
     }
 }
 
@@ -76,10 +78,10 @@ impl Server {
         Self::connect(Listening::start(weirgate().arg("serve").args(flags), folder))
     }
 
-    pub fn connect(Listening { process, grpc, http }: Listening) -> Self {
+    pub fn connect(Listening { process, grpc, http, admin }: Listening) -> Self {
         let runtime = runtime();
         let channel = runtime.block_on(Channel::from_shared(format!("http://{grpc}")).unwrap().connect()).unwrap();
-        Self { process, grpc, http, runtime, channel }
+        Self { process, grpc, http, admin, runtime, channel }
     }
 
     pub fn client(&self) -> RateLimiterClient<Channel> {
