@@ -1,8 +1,10 @@
 //! `on_store_failure`: the answer while the store gives none.
 
-use super::{Decision, verdicts};
+use std::borrow::Cow;
+
+use super::Decision;
 use crate::{
-    limit::{Effect, Gate, Micros, SECOND, Verdict, Wait},
+    limit::{self, Effect, Gate, Meter, Micros, Period, Quota, Rate, SECOND, Step, Verdict, Wait},
     rules::{Charge, FailurePolicy},
     store::{Check, MemoryStore, StoreError},
 };
@@ -18,31 +20,62 @@ pub fn decide<'a>(
     checks: &mut [Check],
     memory: &MemoryStore,
     error: StoreError,
-    _instances: u64,
+    instances: u64,
 ) -> Result<(), StoreError> {
     let policy = |charge: &Charge| charge.rule.on_store_failure;
     if charges.iter().any(|charge| policy(charge) == FailurePolicy::Error && !charge.rule.shadow) {
         return Err(error);
     }
-    let never_fits: Vec<_> = checks.iter().map(|check| check.step.gate == Gate::Closed).collect();
+    let mut quotas = Vec::with_capacity(charges.len());
     for (charge, Check { step, .. }) in charges.iter().zip(&mut *checks) {
+        let never_fits = step.gate == Gate::Closed;
+        let mut quota = Cow::Borrowed(&*charge.quota);
         if policy(charge) != FailurePolicy::Local {
             (step.on_pass, step.on_deny) = (Effect::None, Effect::None);
             if let Gate::UpTo(_) = step.gate {
                 step.gate = if policy(charge) == FailurePolicy::Deny { Gate::Closed } else { Gate::Open };
             }
+        } else if instances > 1 {
+            quota = Cow::Owned(share(&charge.quota, charge.demand.need, instances));
+            let shared = quota.step(&charge.demand, || 0);
+            // A share's windows end when the whole quota's do.
+            let meter = if let Meter::FixedWindow { .. } = step.meter { step.meter } else { shared.meter };
+            *step = Step { meter, gate: shared.gate, ..*step };
         }
+        quotas.push((quota, never_fits));
     }
     let outcome = memory.run(checks);
-    let stand_in = |((charge, verdict), never_fits): ((_, Verdict), bool)| match policy(charge) {
-        FailurePolicy::Local => Some((charge, verdict)),
-        _ if verdict.fits => None,
-        _ => {
-            let retry_after = if never_fits { Wait::Forever } else { Wait::For(RETRY_AFTER) };
-            Some((charge, Verdict { remaining: 0, retry_after, reset_after: RETRY_AFTER, ..verdict }))
+    let passed = limit::passes(checks.iter().map(|check| &check.step), &outcome.readings);
+    let stand_in = |index: usize| {
+        let (charge, step, (quota, never_fits)) = (&charges[index], &checks[index].step, &quotas[index]);
+        let verdict = Verdict::new(quota, &charge.demand, step, &outcome.readings[index], passed, outcome.now);
+        match policy(charge) {
+            FailurePolicy::Local => Some((charge, verdict)),
+            _ if verdict.fits => None,
+            _ => {
+                let retry_after = if *never_fits { Wait::Forever } else { Wait::For(RETRY_AFTER) };
+                Some((charge, Verdict { remaining: 0, retry_after, reset_after: RETRY_AFTER, ..verdict }))
+            }
         }
     };
     decision.degraded = true;
-    decision.add_verdicts(verdicts(charges, checks, &outcome).zip(never_fits).filter_map(stand_in));
+    decision.add_verdicts((0..charges.len()).filter_map(stand_in));
     Ok(())
+}
+
+/// One instance's part of a quota, rounded down. It has room for any one call that the whole quota has room for, so
+/// that an outage shuts nobody out: such a call passes when the counter is empty.
+fn share(quota: &Quota, need: Option<u64>, instances: u64) -> Quota {
+    let part = |whole: u64, least: u64| (whole / instances).max(least).min(whole);
+    let need = need.unwrap_or(1);
+    let Rate { limit, period } = quota.rate;
+    let rate = match Period::new(period.count().saturating_mul(instances), period.unit()) {
+        _ if !quota.algorithm.is_bucket() => Rate { limit: part(limit, need), period },
+        // A longer period divides a bucket's rate exactly, however few its tokens.
+        Some(period) => Rate { limit, period },
+        None => Rate { limit: part(limit, 1), period },
+    };
+    let mut share = quota.at_rate(rate);
+    (share.size, share.capacity) = (part(quota.size, need), part(quota.capacity, need));
+    share
 }

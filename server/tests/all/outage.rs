@@ -1,4 +1,4 @@
-//! `on_store_failure`, against a Redis that is absent, stalled or refusing writes.
+//! `on_store_failure`, against a Redis that is absent, stalled or short of connections.
 
 use rustix::process::Signal;
 use tonic::Code;
@@ -8,7 +8,7 @@ use crate::support::{
     redis::Redis,
     requests::{call, descriptor, request, secs, time},
     server::Server,
-    wait_for, wait_until,
+    wait_until,
     world::{per_key, rules},
 };
 
@@ -58,34 +58,6 @@ fn a_stalled_redis_does_not_cost_a_caller_its_deadline() {
     assert!(server.decide(request).unwrap().degraded);
     redis.process.signal(Signal::CONT);
     wait_until("the stalled call to be charged, once", || server.look("key=a").remaining == 3);
-}
-
-#[test]
-fn repeated_timeouts_open_the_breaker_until_redis_is_back() {
-    let redis = Redis::start();
-    let server = Server::start(&per_key("limit: 1000/hour"), &["--redis", &redis.url(), "--workers", "1"]);
-    server.wait_for_metric("weirgate_store_up", 1);
-    redis.process.signal(Signal::STOP);
-    server.wait_for_metric("weirgate_store_up", 0);
-    assert!((0..50).all(|_| server.ask("key=a").degraded));
-    redis.process.signal(Signal::CONT);
-    let back = wait_for("Redis to be used again", || Some(server.look("key=a")).filter(|answer| !answer.degraded));
-    assert_eq!(back.remaining, 1000, "calls answered meanwhile are not sent afterwards");
-}
-
-#[test]
-fn a_redis_that_refuses_writes_counts_as_down() {
-    let redis = Redis::start();
-    let server = Server::on_redis(&per_key("limit: 1000/hour"), &redis);
-    assert!(!server.ask("key=a").degraded);
-    redis.run::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
-    wait_until("the breaker to open", || {
-        assert!(server.ask("key=a").degraded);
-        server.metric("weirgate_store_up") == 0.0
-    });
-    server.wait_for_log("OOM");
-    redis.run::<()>(&["CONFIG", "SET", "maxmemory", "0"]);
-    wait_until("Redis to be used again", || !server.ask("key=a").degraded);
 }
 
 #[test]

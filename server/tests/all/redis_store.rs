@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::SystemTime};
 
+use sha2::{Digest, Sha256};
 use tokio::task::JoinSet;
 use weirgate::{
     api::native,
@@ -110,6 +111,29 @@ const EVERY_SHAPE: [&str; 4] = [
     "name: log, per: key, limit: 3/min, algorithm: sliding_log",
     "name: permits, per: key, limit: 3, algorithm: concurrency",
 ];
+
+/// The expected tag is worked out here from what docs/storage.md says.
+#[test]
+fn shard_by_replaces_only_the_tag_of_the_counters_that_it_covers() {
+    let rules = rules(&[
+        "name: a, per: tenant, limit: 3/min",
+        "name: b, per: [tenant, key], limit: 3/min",
+        "name: c, per: key, limit: 3/min",
+    ]);
+    let keys = |yaml: &str| {
+        let call = Call::new([("tenant", &b"acme"[..]), ("key", &b"alice"[..])], Intent::Spend(1));
+        let rules = compile(yaml).unwrap();
+        let mut charges = rules.domain("").unwrap().select(&call).unwrap().charges;
+        charges.sort_by_key(|charge| charge.rule.id);
+        charges.iter().map(|charge| charge.key.0.to_be_bytes()).collect::<Vec<_>>()
+    };
+    let mut expected = keys(&rules);
+    for key in &mut expected[..2] {
+        key[0] = key[0] & 0xc0 | Sha256::digest(b"\x04acme")[0] & 0x3f;
+    }
+    assert_ne!(expected, keys(&rules));
+    assert_eq!(keys(&format!("shard_by: tenant\n{rules}")), expected);
+}
 
 /// Counters that users have stored must open in every later release, so these bytes may not change.
 #[test]

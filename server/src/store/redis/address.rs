@@ -45,8 +45,8 @@ impl RedisAddress {
     pub fn new(url: &str, mut options: RedisOptions) -> anyhow::Result<Self> {
         let Url { servers, tls, db, user, password } =
             Url::parse(url.trim()).map_err(|error| anyhow::anyhow!("{error}; {FORMS}"))?;
-        options.login.user = options.login.user.or(user);
-        options.login.password = options.login.password.or(password);
+        options.login.user = options.login.user.filter(|user| !user.is_empty()).or(user);
+        options.login.password = options.login.password.filter(|text| !text.is_empty()).or(password);
         let dialer = Arc::new(Dialer::new(options, tls, db)?);
         Ok(Self { servers, dialer, instances: Arc::new(1.into()), topology: Arc::default() })
     }
@@ -85,7 +85,7 @@ impl fmt::Display for RedisAddress {
     }
 }
 
-#[derive(Debug, PartialEq)]
+#[cfg_attr(test, derive(Debug, PartialEq))]
 struct Url {
     servers: Servers,
     tls: bool,

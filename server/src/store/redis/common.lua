@@ -28,6 +28,8 @@ return {
   ADD = 1,
   REMOVE = 2,
   RENEW = 3,
+  -- Only a cluster's rollback: its gate is open, and its `deny_amount` is the mark of `Undo` in script.rs.
+  UNDO = 4,
 
   -- bucket: expires, at, whole tokens, fraction, scale
   -- window: expires, ends, used, previous, 0

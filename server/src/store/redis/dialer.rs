@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use redis::{
     AsyncConnectionConfig, Client, ClientTlsConfig, IntoConnectionInfo, RedisConnectionInfo, TlsCertificates,
     aio::MultiplexedConnection, io::tcp::TcpSettings,
@@ -122,7 +122,10 @@ fn read(path: &Path) -> anyhow::Result<String> {
 
 pub async fn open(client: &Client) -> anyhow::Result<MultiplexedConnection> {
     let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-    Ok(client.get_multiplexed_async_connection_with_config(&config).await?)
+    client.get_multiplexed_async_connection_with_config(&config).await.map_err(|error| {
+        // A server that does not know AUTH repeats its arguments.
+        anyhow!("{}", error.to_string().split(", with args").next().unwrap_or_default())
+    })
 }
 
 pub async fn within<T>(limit: Duration, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {

@@ -1,176 +1,228 @@
-//! One connection to Redis, with one script in flight at a time.
+//! One connection to a primary, with one write in flight at a time: a script, or in a cluster a script for each tag.
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Context;
-use metrics::{Counter, Histogram, counter, histogram};
-use redis::{ErrorKind, ServerErrorKind, Value, aio::MultiplexedConnection as Connection};
-use tokio::{
-    sync::{Mutex, mpsc, oneshot},
-    time::{Instant, sleep, timeout},
-};
+use anyhow::{Context, bail};
+use redis::{Pipeline, ServerErrorKind, Value, aio::MultiplexedConnection as Connection, cmd};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{
-    LANES, RedisAddress,
-    breaker::Breaker,
+    LANES, Link,
     dialer::{CONNECT_TIMEOUT, within},
+    node::{Answer, Job, Mode, Station},
     script::{Batch, Reply, SOURCE},
+    topology::Redirect,
 };
 use crate::{
-    limit::Meter,
-    store::{Check, Clock, Outcome},
+    limit::{Key, Meter},
+    store::{Check, Outcome},
 };
 
-/// A batch closes at this many steps on buckets or windows, which hold Redis for about a millisecond.
+/// A write closes at this many steps on buckets or windows, which hold Redis for about a millisecond.
 const MAX_BATCH_WEIGHT: usize = 256;
 /// A step on a log takes about this many times as long.
 const LOG_WEIGHT: usize = 2;
 /// A lane takes its share of the waiting calls, but at least this many, over which to spread a script's fixed cost.
 const MIN_SHARE: usize = 16;
+/// The least time between two connections, whether the first failed at once or at its first script.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// An idle connection is tested this often, so that a call is seldom the first to find it dead.
 const IDLE_PING: Duration = Duration::from_millis(250);
 
-/// Dropping a job tells its caller that the store is unavailable.
-pub struct Job {
-    pub checks: Vec<Check>,
-    pub answer: oneshot::Sender<Outcome>,
+/// One run of the Lua. Its jobs have one tag and one mode.
+#[derive(Default)]
+struct Script {
+    batch: Batch,
+    jobs: Vec<Job>,
+}
+
+impl Script {
+    fn is_asking(&self) -> bool {
+        self.jobs[0].mode == Mode::Asking
+    }
+
+    fn takes(&self, job: &Job) -> bool {
+        (self.jobs[0].tag, self.jobs[0].mode, job.mode) == (job.tag, Mode::Shared, Mode::Shared)
+    }
 }
 
 pub struct Lane {
-    address: RedisAddress,
-    queue: Arc<Mutex<mpsc::Receiver<Job>>>,
-    breaker: Arc<Breaker>,
-    timeout: Duration,
-    clock: Clock,
-    jobs: Vec<Job>,
-    batch: Batch,
-    errors: Counter,
-    unreadable: Counter,
-    batch_calls: Histogram,
-    batch_seconds: Histogram,
+    link: Arc<Link>,
+    station: Arc<Station>,
+    scripts: Vec<Script>,
+    /// Empty scripts, kept for their buffers.
+    spare: Vec<Script>,
 }
 
 impl Lane {
-    pub fn new(
-        address: RedisAddress,
-        queue: Arc<Mutex<mpsc::Receiver<Job>>>,
-        breaker: Arc<Breaker>,
-        timeout: Duration,
-        clock: Clock,
-    ) -> Self {
-        Self {
-            address,
-            queue,
-            breaker,
-            timeout,
-            clock,
-            jobs: Vec::new(),
-            batch: Batch::default(),
-            errors: counter!(description: "Failed scripts and connection attempts.", "weirgate_store_errors_total"),
-            unreadable: counter!(
-                description: "Counters in Redis that could not be read, and were treated as new.",
-                "weirgate_store_unreadable_total"
-            ),
-            batch_calls: histogram!(description: "Calls in each script sent to Redis.", "weirgate_store_batch_calls"),
-            batch_seconds: histogram!(description: "Round trip of each script.", "weirgate_store_batch_seconds"),
-        }
+    pub fn new(link: Arc<Link>, station: Arc<Station>) -> Self {
+        Self { link, station, scripts: Vec::new(), spare: Vec::new() }
     }
 
     pub async fn run(mut self, number: usize) {
+        let (link, station) = (self.link.clone(), self.station.clone());
+        let Station { endpoint, breaker, queue } = &*station;
         loop {
-            match within(self.timeout.max(CONNECT_TIMEOUT), self.connect()).await {
+            let next_attempt = Instant::now() + RECONNECT_PAUSE;
+            match within(link.timeout.max(CONNECT_TIMEOUT), self.connect()).await {
                 Ok(mut connection) => {
-                    self.breaker.connected(number);
+                    breaker.connected(number, endpoint);
+                    link.health_changed.notify_one();
                     let Err(error) = self.serve(&mut connection).await else { return };
-                    // The batch may have run, so it is never sent again.
-                    self.jobs.clear();
-                    self.errors.increment(1);
-                    tracing::warn!(error = format!("{error:#}"), "reconnecting to Redis");
+                    // They may have run, so they are never sent again.
+                    self.scripts.clear();
+                    link.meters.errors.increment(1);
+                    link.topology.doubt();
+                    tracing::warn!(node = %endpoint, error = format!("{error:#}"), "reconnecting to Redis");
                 }
                 Err(error) => {
-                    self.errors.increment(1);
-                    self.breaker.failed(number, &error);
-                    if let Ok(mut queue) = self.queue.try_lock() {
-                        while self.breaker.is_open() && queue.try_recv().is_ok() {}
+                    link.meters.errors.increment(1);
+                    breaker.failed(number, endpoint, &error);
+                    link.health_changed.notify_one();
+                    if let Ok(mut queue) = queue.try_lock() {
+                        while breaker.is_open() && queue.try_recv().is_ok() {}
                         if queue.is_closed() {
                             return;
                         }
                     }
-                    sleep(RECONNECT_PAUSE).await;
                 }
             }
+            sleep_until(next_attempt).await;
         }
     }
 
     /// The write stores nothing, but proves more than a PING would: a replica, or a Redis that is out of memory, refuses it.
     async fn connect(&self) -> anyhow::Result<Connection> {
-        let super::address::Servers::One(endpoint) = &self.address.servers else {
-            anyhow::bail!("counters need a single primary")
-        };
-        let mut connection = self.address.dialer.connect(endpoint).await?;
-        load_script(&mut connection).await?;
-        Batch::default().command(&self.clock).exec_async(&mut connection).await.context("the script does not run")?;
-        let mut empty_write = redis::cmd("SET");
-        empty_write.arg("wg1:probe").arg("").arg("XX").arg("PXAT").arg(1);
-        empty_write.exec_async(&mut connection).await.context("a test write failed (it needs Redis 6.2 or later)")?;
+        let Link { address, topology, clock, .. } = &*self.link;
+        let mut connection = address.dialer.connect(&self.station.endpoint).await?;
+        load_script(&mut connection).await.context("the script does not load")?;
+        // Keys of two tags make a cluster that was taken for one server refuse now, not whenever calls meet.
+        let tags = if address.is_cluster() { 0..0 } else { 0..2 };
+        match Batch::naming(tags.map(|tag| Key(0).with_tag(tag))).command(clock).exec_async(&mut connection).await {
+            Err(error) if error.code() == Some("CROSSSLOT") => bail!("it is a cluster: write redis+cluster://"),
+            result => result.context("the script does not run")?,
+        }
+        let tag = topology.layout.borrow().as_ref().and_then(|layout| layout.tag_on(&self.station.endpoint));
+        let mut empty_write = cmd("SET");
+        empty_write.arg(format!("wg1:{{{:02}}}:probe", tag.unwrap_or(0))).arg("").arg("XX").arg("PXAT").arg(1);
+        // Connecting gets longer, but a Redis that cannot answer this within the store's timeout can answer no call.
+        match timeout(self.link.timeout, empty_write.exec_async(&mut connection)).await.context("it is too slow")? {
+            Err(error) if error.redirect_node().is_some() => {}
+            result => result.context("a test write failed (it needs Redis 6.2 or later)")?,
+        }
         Ok(connection)
     }
 
-    /// Returns `Ok` once the store has been dropped.
+    /// Returns `Ok` once the node has been dropped.
     async fn serve(&mut self, connection: &mut Connection) -> anyhow::Result<()> {
+        let limit = self.link.timeout;
         loop {
             match timeout(IDLE_PING, self.gather()).await {
-                Ok(true) => within(self.timeout, self.send(connection)).await?,
+                Ok(true) => within(limit, self.send(connection)).await?,
                 Ok(false) => return Ok(()),
-                Err(_idle) => {
-                    within(self.timeout, async { Ok(redis::cmd("PING").exec_async(connection).await?) }).await?;
-                }
+                Err(_idle) => within(limit, async { Ok(cmd("PING").exec_async(connection).await?) }).await?,
             }
         }
     }
 
     /// Waits for one call, and takes along its share of those already waiting. It never waits for more.
     async fn gather(&mut self) -> bool {
-        self.batch.clear();
-        let mut queue = self.queue.lock().await;
-        let (mut weight, mut share) = (0, MIN_SHARE);
-        while weight < MAX_BATCH_WEIGHT && self.jobs.len() < share {
-            let job = if self.jobs.is_empty() { queue.recv().await } else { queue.try_recv().ok() };
+        let mut queue = self.station.queue.lock().await;
+        let (mut jobs, mut weight, mut share) = (0, 0, MIN_SHARE);
+        while weight < MAX_BATCH_WEIGHT && jobs < share {
+            let job = if jobs == 0 { queue.recv().await } else { queue.try_recv().ok() };
             let Some(job) = job else { break };
             share = share.max(queue.len() / LANES);
-            if !job.answer.is_closed() {
+            if jobs == 0 && queue.is_closed() {
+                let _ = job.answer.send(Answer::Retired);
+            } else if !job.answer.is_closed() {
                 let is_log = |check: &&Check| matches!(check.step.meter, Meter::Log { .. } | Meter::Permits { .. });
-                weight += job.checks.len() + (LOG_WEIGHT - 1) * job.checks.iter().filter(is_log).count();
-                self.batch.push(&job.checks);
-                self.jobs.push(job);
+                jobs += 1;
+                weight +=
+                    job.checks.len() + job.undos.len() + (LOG_WEIGHT - 1) * job.checks.iter().filter(is_log).count();
+                let index = self.scripts.iter().position(|script| script.takes(&job)).unwrap_or_else(|| {
+                    self.scripts.push(self.spare.pop().unwrap_or_default());
+                    self.scripts.len() - 1
+                });
+                let script = &mut self.scripts[index];
+                script.batch.push_undos(&job.checks, &job.undos);
+                script.batch.push(&job.checks);
+                script.jobs.push(job);
             }
         }
-        !self.jobs.is_empty()
+        jobs > 0
     }
 
     async fn send(&mut self, connection: &mut Connection) -> anyhow::Result<()> {
-        let started = Instant::now();
-        let command = self.batch.command(&self.clock);
-        let mut result = command.query_async(connection).await;
-        // NOSCRIPT proves that the batch did not run.
-        if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Server(ServerErrorKind::NoScript)) {
+        self.exchange(connection).await?;
+        // NOSCRIPT proves that those which are left did not run.
+        if !self.scripts.is_empty() {
             load_script(connection).await?;
-            result = command.query_async(connection).await;
+            self.exchange(connection).await?;
         }
-        let Value::BulkString(bytes) = result? else { anyhow::bail!("the script's reply is not a string") };
-        let mut reply = Reply::new(&bytes, &self.batch).context("the script's reply has the wrong length")?;
-        self.batch_calls.record(self.jobs.len() as f64);
-        self.batch_seconds.record(started.elapsed());
-        for job in self.jobs.drain(..) {
-            // A caller that gave up meanwhile needs no answer.
-            let _ = job.answer.send(Outcome { now: reply.now, readings: reply.readings(&job.checks) });
-        }
-        self.unreadable.increment(reply.unreadable);
+        anyhow::ensure!(self.scripts.is_empty(), "Redis does not keep the script");
         Ok(())
+    }
+
+    /// Sends every script in one write, and settles all but those that get NOSCRIPT.
+    async fn exchange(&mut self, connection: &mut Connection) -> anyhow::Result<()> {
+        let started = Instant::now();
+        let mut pipeline = Pipeline::new();
+        for script in &self.scripts {
+            if script.is_asking() {
+                pipeline.cmd("ASKING");
+            }
+            pipeline.add_command(script.batch.command(&self.link.clock));
+        }
+        let mut replies = connection.send_packed_commands(&pipeline, 0, pipeline.len()).await?.into_iter();
+        self.link.meters.batch_seconds.record(started.elapsed());
+        let mut result = Ok(());
+        let settled = self.scripts.extract_if(.., |script| match replies.nth(script.is_asking().into()) {
+            Some(Value::ServerError(error)) if error.kind() == Some(ServerErrorKind::NoScript) => false,
+            reply => {
+                if let Err(error) = settle(script, reply, &self.link, &self.station) {
+                    result = Err(error);
+                }
+                script.jobs.clear();
+                script.batch.clear();
+                true
+            }
+        });
+        self.spare.extend(settled);
+        result
     }
 }
 
+/// A caller that gave up meanwhile needs no answer.
+fn settle(script: &mut Script, reply: Option<Value>, link: &Link, station: &Station) -> anyhow::Result<()> {
+    match reply {
+        Some(Value::BulkString(bytes)) => {
+            let mut reply = Reply::new(&bytes, &script.batch).context("the script's reply has the wrong length")?;
+            link.meters.batch_calls.record(script.jobs.len() as f64);
+            for job in script.jobs.drain(..) {
+                reply.skip(job.undos.len());
+                let _ = job.answer.send(Answer::Ran(Outcome { now: reply.now, readings: reply.readings(&job.checks) }));
+            }
+            link.meters.unreadable.increment(reply.unreadable);
+        }
+        Some(Value::ServerError(error)) => {
+            let redirect = Redirect::read(&error, &station.endpoint).filter(|_| link.address.is_cluster());
+            let redirect = match redirect.with_context(|| error.to_string())? {
+                // Redis 6 says this when any key has left, so some jobs' keys may still be here.
+                Redirect::Ask(_) if script.jobs.len() > 1 => Redirect::Scattered,
+                redirect => redirect,
+            };
+            link.meters.redirects.increment(1);
+            link.topology.doubt();
+            for job in script.jobs.drain(..) {
+                let _ = job.answer.send(Answer::Redirected(redirect.clone()));
+            }
+        }
+        _ => bail!("the script's reply is not a string"),
+    }
+    Ok(())
+}
+
 async fn load_script(connection: &mut Connection) -> redis::RedisResult<()> {
-    redis::cmd("SCRIPT").arg("LOAD").arg(SOURCE.as_str()).exec_async(connection).await
+    cmd("SCRIPT").arg("LOAD").arg(SOURCE.as_str()).exec_async(connection).await
 }

@@ -5,7 +5,8 @@
 --   a permit  'e', expires (7), name (8), nonce (6); and, to find it by name, 'n', name, expires, nonce
 
 local common = require('common')
-local ADD, REMOVE, RENEW, RECORD, deadline = common.ADD, common.REMOVE, common.RENEW, common.RECORD, common.deadline
+local ADD, REMOVE, RENEW, UNDO = common.ADD, common.REMOVE, common.RENEW, common.UNDO
+local RECORD, deadline = common.RECORD, common.deadline
 local call, format, pack, sub, unpack_bytes = redis.call, string.format, struct.pack, string.sub, struct.unpack
 
 local ENTRY, ENTRY_BYTES, ENTRY_MARK = '>BI7I7I7', 22, string.byte('e')
@@ -188,11 +189,47 @@ local function refund(log, amount)
   local key, total = log.key, log.total - amount
   local rank = first_reaching(log, total)
   local expires, before = entry(log, rank)
-  call('ZREMRANGEBYRANK', key, rank - 1, '-1')
+  -- The new entry sorts before the one that it replaces. It is added first, so that the key is never empty: a script
+  -- cannot bring back a key whose slot is moving to another shard.
   call('ZADD', key, '0', pack(ENTRY, ENTRY_MARK, expires, before, total))
-  -- The key may have been empty for a moment, and so have lost its expiry.
-  log.page, log.size, log.total, log.used, log.expires = {}, rank, total, log.used - amount, 0
+  call('ZREMRANGEBYRANK', key, rank, '-1')
+  log.page, log.size, log.total, log.used = {}, rank, total, log.used - amount
   expire_at(log, expires)
+end
+
+---Takes a charge out of the entries that expire at `charged`. Those after them need new running totals, and are joined
+---where they expire together, which keeps the next undo short.
+---@param log Log
+---@param amount number
+---@param charged number
+local function undo(log, amount, charged)
+  local key, size, members = log.key, log.size, {}
+  local first = call('ZLEXCOUNT', key, '-', pack('>c2I7', '(e', charged)) + 1
+  if first > size or entry(log, first) ~= charged then
+    return
+  end
+  local _, before = entry(log, first)
+  for rank = first, size do
+    local expires, _, total = entry(log, rank)
+    if rank == size or entry(log, rank + 1) ~= expires then
+      amount = expires == charged and math.min(amount, total - before) or amount
+      if total - amount > before then
+        members[#members + 1], before = pack(ENTRY, ENTRY_MARK, expires, before, total - amount), total - amount
+      end
+    end
+  end
+  if log.used <= amount then
+    return clear(log)
+  end
+  -- 'f' sorts last, and keeps the key from being empty meanwhile.
+  call('ZADD', key, '0', 'f')
+  call('ZREMRANGEBYRANK', key, first - 1, '-2')
+  for _, member in ipairs(members) do
+    call('ZADD', key, '0', member)
+  end
+  call('ZREM', key, 'f')
+  log.page, log.size, log.total, log.used = {}, first - 1 + #members, before, log.used - amount
+  expire_at(log, (entry(log, log.size)))
 end
 
 ---@param member string a permit's entry
@@ -220,12 +257,14 @@ local function take(log, expires)
   expire_at(log, expires > log.expires and expires or log.expires)
 end
 
+---Releases the first permit of the step's name that expires from `earliest` to `latest`.
 ---@param log Log
----@param now number
+---@param earliest number
+---@param latest number
 ---@return boolean held
-local function release(log, now)
+local function release(log, earliest, latest)
   local key, name = log.key, 'n' .. sub(log.token, 1, 8)
-  local from, to = '[' .. name .. pack('>I7', now + 1), '(' .. name .. '\255'
+  local from, to = '[' .. name .. pack('>I7', earliest), '(' .. name .. pack('>I7', latest + 1)
   local found = call('ZRANGE', key, from, to, 'BYLEX', 'LIMIT', '0', '1')[1]
   if not found then
     return false
@@ -256,12 +295,18 @@ local function write(log, passed)
   elseif effect == REMOVE and plan.permits and amount > 1 then
     clear(log)
   elseif log.used > 0 and plan.permits and (effect == REMOVE or effect == RENEW) then
-    held = release(log, now)
+    held = release(log, now + 1, 2 ^ 53 - 1)
     if held and effect == RENEW then
       take(log, now + plan.period)
     end
   elseif log.used > 0 and effect == REMOVE then
     refund(log, amount)
+  elseif log.used > 0 and effect == UNDO and plan.deny_amount > now then
+    if plan.permits then
+      release(log, plan.deny_amount, plan.deny_amount)
+    else
+      undo(log, amount, plan.deny_amount)
+    end
   end
   local admits_at = 0
   if log.used > plan.room and plan.room >= 0 then

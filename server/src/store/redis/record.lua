@@ -1,7 +1,7 @@
 -- Buckets and windows, whose whole state is one record in a string key. Twin of `limit/bucket.rs` and `window.rs`.
 
 local common = require('common')
-local ADD, REMOVE, RECORD = common.ADD, common.REMOVE, common.RECORD
+local ADD, REMOVE, UNDO, RECORD = common.ADD, common.REMOVE, common.UNDO, common.RECORD
 local fmod, min, pack, unpack_bytes = math.fmod, math.min, struct.pack, struct.unpack
 
 local RECORD_BYTES = 35
@@ -85,7 +85,18 @@ function meters.bucket(plan)
       elseif used < ceiling then
         used, fraction = ceiling, 0
       end
-    elseif effect == REMOVE and expires > 0 then
+    elseif (effect == REMOVE or effect == UNDO) and expires > 0 then
+      if effect == UNDO and at > plan.deny_amount then
+        -- What has drained of the charge is no longer there to take back.
+        local drained, drained_fraction = divide(at - plan.deny_amount, tokens, 0, period)
+        if drained >= amount then
+          amount = 0
+        else
+          local carried
+          carried, fraction = divide(1, fraction, drained_fraction, period)
+          amount = amount - drained - carried
+        end
+      end
       used = used - amount
       if used < 0 or used == 0 and fraction == 0 then
         return fits, unreadable, pack(RECORD, 0, at, 0, 0, period), 0
@@ -142,6 +153,11 @@ local function window(plan, is_sliding, calendar)
       if used < 0 then
         used, previous = 0, math.max(previous + used, 0)
       end
+    elseif effect == UNDO and expires > 0 and ends == plan.deny_amount then
+      used = math.max(used - amount, 0)
+    elseif effect == UNDO and ends == plan.deny_amount + period and previous > 0 and previous < plan.a then
+      -- A count that carried over at the limit may have left this charge behind already.
+      previous = math.max(previous - amount, 0)
     else
       return fits, unreadable, pack(RECORD, expires, ends, used, previous, 0)
     end

@@ -33,6 +33,8 @@ const INTEGER_BYTES: usize = 7;
 const READING_BYTES: usize = 1 + 5 * INTEGER_BYTES;
 const PLAN_BYTES: usize = 4 + 8 * INTEGER_BYTES;
 const LAST_STEP: u16 = 1 << 15;
+/// The effect that follows those of [`Effect`].
+const UNDO: u8 = 4;
 /// An open gate's bound: above any usage.
 const UNBOUNDED: u64 = 1 << 53;
 
@@ -47,6 +49,33 @@ pub fn key_name(key: Key) -> [u8; 30] {
     name
 }
 
+/// Takes back what remains of one charge, and nothing that other calls have been charged since.
+#[derive(Clone, Copy)]
+pub struct Undo {
+    amount: u64,
+    /// When a bucket starts to drain the charge, when its window ends, or when its entry in a log expires.
+    mark: Micros,
+}
+
+impl Undo {
+    /// Of a step that passed at `now` and left `usage`, if it charged anything.
+    pub fn of(step: &Step, usage: Usage, now: Micros) -> Option<Self> {
+        let Effect::Add(amount) = step.on_pass else { return None };
+        let mark = match (usage, step.meter) {
+            (Usage::Bucket(Bucket { at, level, .. }), Meter::Bucket { drain, .. }) => {
+                let ahead = u128::from(level.whole.saturating_sub(amount)) * u128::from(drain.micros);
+                let wait = (ahead + u128::from(level.fraction)) / u128::from(drain.tokens.max(1));
+                (u128::from(at) + wait).min(UNBOUNDED.into()) as Micros
+            }
+            (Usage::Window(window), _) => window.ends,
+            (_, Meter::Permits { ttl }) => now + ttl,
+            (Usage::Log(log), _) => log.expires,
+            (Usage::Bucket(_), _) => return None,
+        };
+        Some(Self { amount, mark })
+    }
+}
+
 /// The arguments of one run of the script. It is reused from batch to batch.
 #[derive(Default)]
 pub struct Batch {
@@ -57,6 +86,11 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// It names these keys, but does nothing to them.
+    pub fn naming(keys: impl Iterator<Item = Key>) -> Self {
+        Self { keys: keys.collect(), ..Self::default() }
+    }
+
     pub fn clear(&mut self) {
         self.keys.clear();
         self.plans.clear();
@@ -65,8 +99,20 @@ impl Batch {
     }
 
     pub fn push(&mut self, call: &[Check]) {
+        self.push_call(call, |_, step| plan(step));
+    }
+
+    /// Adds a call that undoes earlier charges of these checks, if `undos` is not empty.
+    pub fn push_undos(&mut self, call: &[Check], undos: &[Undo]) {
+        self.push_call(&call[..undos.len()], |index, step| {
+            let Undo { amount, mark } = undos[index];
+            pack_plan(&Step { gate: Gate::Open, ..*step }, [(UNDO, amount), (0, mark)])
+        });
+    }
+
+    fn push_call(&mut self, call: &[Check], plan: impl Fn(usize, &Step) -> [u8; PLAN_BYTES]) {
         for (index, Check { key, step }) in call.iter().enumerate() {
-            let plan = self.plans.insert_full(plan(step)).0 as u16 + 1;
+            let plan = self.plans.insert_full(plan(index, step)).0 as u16 + 1;
             self.steps.put_u16(if index + 1 == call.len() { plan | LAST_STEP } else { plan });
             self.steps.put_u16(self.keys.insert_full(*key).0 as u16 + 1);
             if matches!(step.meter, Meter::Permits { .. }) {
@@ -94,6 +140,16 @@ impl Batch {
 }
 
 fn plan(step: &Step) -> [u8; PLAN_BYTES] {
+    let effects = [step.on_pass, step.on_deny].map(|effect| match effect {
+        Effect::None => (0, 0),
+        Effect::Add(amount) => (1, amount),
+        Effect::Remove(amount) => (2, amount),
+        Effect::Renew => (3, 0),
+    });
+    pack_plan(step, effects)
+}
+
+fn pack_plan(step: &Step, effects: [(u8, u64); 2]) -> [u8; PLAN_BYTES] {
     let (meter, parameters) = match step.meter {
         Meter::Bucket { drain, ceiling } => (1, [drain.micros, drain.tokens, ceiling, 0]),
         Meter::FixedWindow { period, calendar: [a, b, c] } => (2, [period, a, b, c]),
@@ -109,13 +165,7 @@ fn plan(step: &Step) -> [u8; PLAN_BYTES] {
     let mut plan = [0; PLAN_BYTES];
     let mut rest = &mut plan[..];
     rest.put_slice(&[meter, step.shadow.into()]);
-    for effect in [step.on_pass, step.on_deny] {
-        let (kind, amount) = match effect {
-            Effect::None => (0, 0),
-            Effect::Add(amount) => (1, amount),
-            Effect::Remove(amount) => (2, amount),
-            Effect::Renew => (3, 0),
-        };
+    for (kind, amount) in effects {
         rest.put_u8(kind);
         rest.put_uint(amount, INTEGER_BYTES);
     }
@@ -139,6 +189,10 @@ impl<'a> Reply<'a> {
             unreadable: 0,
             rest: bytes,
         })
+    }
+
+    pub fn skip(&mut self, steps: usize) {
+        self.rest.advance(steps * READING_BYTES);
     }
 
     /// Calls are read in the order that they were pushed.

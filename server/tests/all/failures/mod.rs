@@ -1,1 +1,11 @@
-//! Redis as it is in production: replicated, sharded, secured and failing.
+//! Redis's topologies, and what becomes of calls when real servers fail. `--nocapture` shows the recovery times.
+
+mod access;
+mod cluster;
+mod drill;
+mod one_server;
+mod proxy;
+mod rollback;
+mod sentinel;
+mod shards;
+mod shares;

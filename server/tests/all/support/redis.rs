@@ -1,10 +1,10 @@
 //! A private `redis-server`.
 
-use std::{net::TcpListener, process::Command};
+use std::{env, fs, net::TcpListener, process::Command};
 
 use redis::FromRedisValue;
 
-use super::process::Process;
+use super::{process::Process, wait_until};
 
 pub struct Redis {
     pub process: Process,
@@ -16,27 +16,59 @@ pub fn free_port() -> u16 {
 }
 
 impl Redis {
-    /// Another test may take a free port first, so it tries a few.
     pub fn start() -> Self {
-        (0..4).find_map(|_| Self::start_on(free_port()).ok()).unwrap_or_else(|| Self::start_on(free_port()).unwrap())
+        Self::start_with(|_| String::new())
     }
 
-    pub fn start_on(port: u16) -> Result<Self, String> {
-        let mut command = Command::new("redis-server");
-        command.args(["--bind", "127.0.0.1", "--save", "", "--unixsocket", "socket", "--port", &port.to_string()]);
-        let mut process = Process::start(&mut command, tempfile::tempdir().unwrap());
-        process
-            .wait_for_start(|process| process.read("stdout").contains("Ready to accept connections").then_some(()))?;
+    /// `config` gives more lines of its configuration, from its port. Another test may take a free port first, so it
+    /// tries a few.
+    pub fn start_with(config: impl Fn(u16) -> String) -> Self {
+        let attempt = |port| Self::start_on(port, &config(port));
+        (0..4).find_map(|_| attempt(free_port()).ok()).unwrap_or_else(|| attempt(free_port()).unwrap())
+    }
+
+    /// It is a sentinel if `config` says what to monitor. `TEST_REDIS_SERVER` names another program to run.
+    pub fn start_on(port: u16, config: &str) -> Result<Self, String> {
+        let folder = tempfile::tempdir().unwrap();
+        let base = format!("bind 127.0.0.1\nport {port}\nunixsocket socket\nsave ''\nrepl-diskless-sync-delay 0");
+        fs::write(folder.path().join("config"), format!("{base}\n{config}\n")).unwrap();
+        let is_sentinel = config.contains("sentinel monitor");
+        let mut command = Command::new(env::var_os("TEST_REDIS_SERVER").unwrap_or("redis-server".into()));
+        let mut process = Process::start(command.arg("config").args(is_sentinel.then_some("--sentinel")), folder);
+        let ready = if is_sentinel { "+monitor" } else { "Ready to accept connections" };
+        process.wait_for_start(|process| process.read("stdout").contains(ready).then_some(()))?;
         Ok(Self { process, port })
     }
 
-    pub fn url(&self) -> String {
-        format!("redis://127.0.0.1:{}", self.port)
+    /// A node that has yet to join a cluster.
+    pub fn start_node(config: impl Fn(u16) -> String) -> Self {
+        Self::start_with(|port| format!("cluster-enabled yes\ncluster-port {}\n{}", free_port(), config(port)))
     }
 
+    /// A cluster of one node.
+    pub fn start_cluster(config: impl Fn(u16) -> String) -> Self {
+        let node = Self::start_node(config);
+        node.run::<()>(&["CLUSTER", "ADDSLOTSRANGE", "0", "16383"]);
+        wait_until("the cluster to be up", || node.is_cluster_up());
+        node
+    }
+
+    pub fn is_cluster_up(&self) -> bool {
+        self.run::<String>(&["CLUSTER", "INFO"]).contains("cluster_state:ok")
+    }
+
+    pub fn host(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://{}", self.host())
+    }
+
+    #[track_caller]
     pub fn run<T: FromRedisValue>(&self, words: &[&str]) -> T {
-        let mut connection = redis::Client::open(self.url()).unwrap().get_connection().unwrap();
-        redis::cmd(words[0]).arg(&words[1..]).query(&mut connection).unwrap()
+        let client = redis::Client::open(format!("unix://{}", self.process.path("socket").display())).unwrap();
+        redis::cmd(words[0]).arg(&words[1..]).query(&mut client.get_connection().unwrap()).unwrap()
     }
 
     /// The counters' keys, not the heartbeat's or the overrides'.

@@ -14,7 +14,7 @@ use weirgate::{
     api::{envoy, native},
     engine::{Engine, Shared},
     limit::Micros,
-    store::{Clock, RedisStore},
+    store::{Clock, RedisAddress, RedisStore},
 };
 use weirgate_proto::{
     envoy::{RateLimitDescriptor, RateLimitRequest, RateLimitResponse},
@@ -60,18 +60,33 @@ impl World {
         Self::with_max_keys(store, yaml, 1_000_000)
     }
 
+    /// With `TEST_REDIS_CLUSTER` set, its Redis is a cluster, where most calls to several rules span hash tags.
     pub fn with_max_keys(store: Store, yaml: &str, max_keys: usize) -> Self {
+        let (redis, scheme) = match (store, std::env::var_os("TEST_REDIS_CLUSTER")) {
+            (Store::Memory, _) => return Self::build(None, yaml, max_keys),
+            (Store::Redis, None) => (Redis::start(), "redis"),
+            (Store::Redis, Some(_)) => (Redis::start_cluster(|_| String::new()), "redis+cluster"),
+        };
+        let address = format!("{scheme}://{}", redis.host()).parse().unwrap();
+        Self { redis: Some(redis), ..Self::build(Some(&address), yaml, max_keys) }
+    }
+
+    /// On servers that the test runs itself.
+    pub fn through(address: &RedisAddress, yaml: &str) -> Self {
+        Self::build(Some(address), yaml, 1_000_000)
+    }
+
+    fn build(address: Option<&RedisAddress>, yaml: &str, max_keys: usize) -> Self {
         let (runtime, recorder) = (runtime(), PrometheusBuilder::new().build_recorder());
         let now = Arc::new(AtomicU64::new(START));
         let clock = Clock::Manual(now.clone());
-        let redis = (store == Store::Redis).then(Redis::start);
         let shared =
             metrics::with_local_recorder(&recorder, || Shared::new(compile(yaml).unwrap(), max_keys, clock.clone()));
-        let link = redis.as_ref().map(|redis| {
+        let link = address.map(|address| {
             let _entered = runtime.enter();
-            metrics::with_local_recorder(&recorder, || RedisStore::new(&redis.url().parse().unwrap(), PATIENCE, clock))
+            metrics::with_local_recorder(&recorder, || RedisStore::new(address, PATIENCE, clock))
         });
-        Self { engine: Engine::new(shared.clone(), link), shared, runtime, redis, now, recorder }
+        Self { engine: Engine::new(shared.clone(), link), shared, runtime, redis: None, now, recorder }
     }
 
     pub fn reload(&self, yaml: &str) {

@@ -64,15 +64,19 @@ pub async fn watch(seeds: &[Endpoint], dialer: &Dialer, doubts: &Notify, mut bul
                 within(CONNECT_TIMEOUT, inquire(node, dialer)).await.with_context(|| node.to_string())
             })
         });
-        match select_ok(inquiries).await.map(|(found, _others)| found) {
+        let pause = match select_ok(inquiries).await.map(|(found, _others)| found) {
             Ok((layout, found)) => {
                 members = found;
                 bulletin.found(layout);
-                let _ = timeout(POLL, doubts.notified()).await;
+                POLL
             }
-            Err(error) => bulletin.failed(&error),
-        }
+            Err(error) => {
+                bulletin.failed(&error);
+                Duration::ZERO
+            }
+        };
         sleep(MIN_PAUSE).await;
+        let _ = timeout(pause, doubts.notified()).await;
     }
 }
 

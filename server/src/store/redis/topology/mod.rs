@@ -15,7 +15,7 @@ use super::{
 use crate::limit::Key;
 pub use cluster::Redirect;
 
-pub const TAGS: usize = Key::TAGS as usize;
+const TAGS: usize = Key::TAGS as usize;
 
 /// A tag has no primary if nobody could name one.
 #[derive(Clone, PartialEq)]
@@ -24,6 +24,11 @@ pub struct Layout(pub [Option<Endpoint>; TAGS]);
 impl Layout {
     fn all_on(primary: Option<&Endpoint>) -> Self {
         Self(std::array::from_fn(|_| primary.cloned()))
+    }
+
+    /// One of the tags that a node holds.
+    pub fn tag_on(&self, node: &Endpoint) -> Option<usize> {
+        self.0.iter().position(|primary| primary.as_ref() == Some(node))
     }
 }
 
