@@ -33,10 +33,9 @@ struct Job {
 pub(crate) struct Queue(mpsc::Sender<Job>);
 
 impl Queue {
-    /// `timeout` is for the calls that permits make.
-    pub fn start(pool: Arc<Pool>, timeout: Duration) -> Self {
+    pub fn start(pool: Arc<Pool>) -> Self {
         let (sender, jobs) = mpsc::channel(MAX_QUEUED_CALLS);
-        tokio::spawn(dispatch(jobs, pool, timeout));
+        tokio::spawn(dispatch(jobs, pool));
         Self(sender)
     }
 
@@ -56,7 +55,7 @@ impl Queue {
     }
 }
 
-async fn dispatch(mut jobs: mpsc::Receiver<Job>, pool: Arc<Pool>, timeout: Duration) {
+async fn dispatch(mut jobs: mpsc::Receiver<Job>, pool: Arc<Pool>) {
     let places = Arc::new(Semaphore::new(MAX_REQUESTS_IN_FLIGHT));
     while let Some(first) = jobs.recv().await {
         // Tokio runs a task straight after the one that woke it, ahead of other callers that are ready to run.
@@ -70,7 +69,7 @@ async fn dispatch(mut jobs: mpsc::Receiver<Job>, pool: Arc<Pool>, timeout: Durat
         while !waiting.is_empty() {
             let place = places.clone().acquire_owned().await;
             let rest = waiting.split_off(batch_length(&waiting, Instant::now()));
-            let sent = send(std::mem::replace(&mut waiting, rest), pool.clone(), timeout);
+            let sent = send(std::mem::replace(&mut waiting, rest), pool.clone());
             tokio::spawn(async move { drop((sent.await, place)) });
         }
     }
@@ -90,7 +89,7 @@ fn batch_length(jobs: &[Job], now: Instant) -> usize {
     1 + jobs[1..].iter().take(MAX_BATCH_CALLS - 1).take_while(fits).count()
 }
 
-async fn send(mut jobs: Vec<Job>, pool: Arc<Pool>, timeout: Duration) {
+async fn send(mut jobs: Vec<Job>, pool: Arc<Pool>) {
     let Some(deadline) = jobs.last().map(|job| job.deadline) else { return };
     let attempt = |grpc| {
         let now = Instant::now();
@@ -103,7 +102,7 @@ async fn send(mut jobs: Vec<Job>, pool: Arc<Pool>, timeout: Duration) {
         Ok((answers, home)) => {
             for (Job { request, reply, .. }, answer) in jobs.into_iter().zip(answers) {
                 let decision = answer.map(|answer| {
-                    let permit = Permit::hold(&answer, request, &pool, home, timeout);
+                    let permit = Permit::hold(&answer, request, &pool, home);
                     Decision::new(answer, permit, Some(home))
                 });
                 // If the caller has gone, dropping the decision gives its permit back.

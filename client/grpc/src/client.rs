@@ -108,7 +108,7 @@ impl Client {
     pub(crate) fn running(&self) -> &Running {
         self.0.running.get_or_init(|| {
             let pool = Arc::new(Pool::start(&self.0.addresses));
-            Running { queue: Queue::start(pool.clone(), self.0.timeout), pool }
+            Running { queue: Queue::start(pool.clone()), pool }
         })
     }
 }

@@ -37,6 +37,10 @@ impl From<Status> for Error {
     }
 }
 
+pub(crate) fn causes(status: &Status) -> impl Iterator<Item = &(dyn StdError + 'static)> {
+    iter::successors(status.source(), |&error| error.source())
+}
+
 /// A status that came over the wire has no source.
 pub(crate) fn is_transport_failure(status: &Status) -> bool {
     status.source().is_some()
@@ -50,7 +54,7 @@ pub(crate) fn was_never_processed(status: &Status) -> bool {
     let was_refused = |error: &h2::Error| {
         error.is_remote() && (error.is_go_away() || error.reason() == Some(h2::Reason::REFUSED_STREAM))
     };
-    iter::successors(status.source(), |&error| error.source()).any(|error| {
+    causes(status).any(|error| {
         error.downcast_ref().is_some_and(hyper::Error::is_canceled) || error.downcast_ref().is_some_and(was_refused)
     })
 }

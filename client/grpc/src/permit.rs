@@ -13,7 +13,7 @@ use crate::{
     Error,
     connection::Grpc,
     decision::duration,
-    pool::{Home, Pool},
+    pool::{Home, PATIENCE, Pool},
 };
 
 /// A place under a `concurrency` rule. It is renewed while it is held, and given back when it is dropped.
@@ -42,13 +42,12 @@ impl Permit {
         call: ShouldRateLimitRequest,
         pool: &Arc<Pool>,
         home: Home,
-        timeout: Duration,
     ) -> Option<Self> {
         let ttl = duration(answer.permit_ttl)?;
         let ShouldRateLimitRequest { key, domain, attributes, .. } = call;
         let request = PermitRequest { key, permit: answer.permit.clone(), domain, attributes };
         let (sender, is_held) = watch::channel(true);
-        let holder = Holder { pool: pool.clone(), request, home, ttl, timeout };
+        let holder = Holder { pool: pool.clone(), request, home, ttl };
         Some(Self { is_held, holder: tokio::spawn(holder.run(sender)) })
     }
 
@@ -77,7 +76,6 @@ struct Holder {
     /// While the store is down, only the server that granted a permit knows of it.
     home: Home,
     ttl: Duration,
-    timeout: Duration,
 }
 
 impl Holder {
@@ -93,16 +91,18 @@ impl Holder {
         }
         // Even a lost permit may still have its place under another rule.
         let release = |mut grpc: Grpc, request| async move { grpc.release(request).await };
-        Ok(self.pool.send(self.request, self.timeout, Some(self.home), release).await?.released)
+        Ok(self.pool.send(self.request, PATIENCE, Some(self.home), release).await?.released)
     }
 
     async fn renew_until_lost(&self) {
+        // A silent server leaves time to try another.
+        let timeout = PATIENCE.min(self.ttl / 4);
         let (mut expires, mut pause) = (Instant::now() + self.ttl, self.ttl / 3);
         loop {
             let renewal = async {
                 sleep(pause).await;
                 let renew = |mut grpc: Grpc, request| async move { grpc.renew(request).await };
-                (Instant::now(), self.pool.send(self.request.clone(), self.timeout, Some(self.home), renew).await)
+                (Instant::now(), self.pool.send(self.request.clone(), timeout, Some(self.home), renew).await)
             };
             match timeout_at(expires, renewal).await {
                 Ok((sent, Ok(RenewResponse { renewed: true, .. }))) => {

@@ -20,11 +20,11 @@ use weirgate_proto::v1::BatchRequest;
 use crate::{
     Error,
     connection::{Address, Grpc},
-    error::{is_transport_failure, was_never_processed},
+    error::{causes, is_transport_failure, was_never_processed},
 };
 
-/// How long a silent server gets to prove a connection, or to answer a call that is past its deadline.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// How long a silent server gets when no caller is waiting: for a probe, a permit, or a call past its deadline.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(3);
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const LONGEST_RETRY: Duration = Duration::from_millis(500);
 
@@ -178,7 +178,9 @@ async fn prove(address: &Address, last: Option<Grpc>) -> Result<Grpc, StdError> 
 /// An empty batch charges nothing. A server that rejects it is there, and calls should hear why it rejects them.
 async fn probe(mut grpc: Grpc) -> Result<Grpc, StdError> {
     match grpc.should_rate_limit_batch(BatchRequest::default()).await.map_err(Error::from) {
-        Err(Error::Unreachable(status)) => Err(status.message().into()),
+        Err(Error::Unreachable(status)) => {
+            Err(causes(&status).last().map_or(status.message().into(), ToString::to_string).into())
+        }
         _ => Ok(grpc),
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{
 use rustix::process::Signal;
 use weirgate_client::{Client, Error, OnUnreachable};
 
-use super::{Background, closed_port, strict, tap::Tap};
+use super::{Background, client_of, closed_port, strict, tap::Tap};
 use crate::support::{
     PATIENCE,
     requests::{ms, secs},
@@ -104,25 +104,46 @@ fn a_call_that_was_cut_off_is_not_sent_again() {
     assert_eq!(server.metric(CHARGED), 7.0);
 }
 
-#[test]
-fn a_server_that_drains_under_load_fails_no_call() {
-    let (mut servers, runtime) = ([server(), server()], Background::start());
-    let client = strict(&[&servers[0].grpc, &servers[1].grpc]).build().unwrap();
-    let is_done = Arc::new(AtomicBool::new(false));
-    let callers = [0, 1, 2, 3].map(|pause| {
+/// Keeps calls going while `during` runs. All must be allowed, and it returns how many there were.
+fn under_load(client: &Client, during: impl FnOnce()) -> u64 {
+    let (runtime, is_done) = (Background::start(), Arc::new(AtomicBool::new(false)));
+    let callers = [1, 1, 2, 3].map(|pause| {
         let (client, is_done) = (client.clone(), is_done.clone());
         runtime.spawn(async move {
+            let mut calls = 0;
             while !is_done.load(Ordering::Relaxed) {
                 assert!(client.should_rate_limit("k", 1).await.unwrap().allowed());
+                calls += 1;
                 tokio::time::sleep(ms(pause)).await;
             }
+            calls
         })
     });
-    wait_until("load on both", || servers.iter().all(|server| server.metric(CHARGED) > 20.0));
-    servers[0].process.signal(Signal::TERM);
-    assert!(servers[0].process.wait_for_exit().success());
-    let charged = servers[1].metric(CHARGED);
-    wait_until("more load", || servers[1].metric(CHARGED) > charged + 20.0);
+    during();
     is_done.store(true, Ordering::Relaxed);
-    callers.into_iter().for_each(|caller| runtime.run(caller).unwrap());
+    callers.into_iter().map(|caller| runtime.run(caller).unwrap()).sum()
+}
+
+fn wait_for_more_calls(server: &Server, more: f64) {
+    let goal = server.metric(CHARGED) + more;
+    wait_until("more calls", || server.metric(CHARGED) >= goal);
+}
+
+#[test]
+fn a_server_that_drains_under_load_fails_no_call() {
+    let mut servers = [server(), server()];
+    under_load(&strict(&[&servers[0].grpc, &servers[1].grpc]).build().unwrap(), || {
+        servers.iter().for_each(|server| wait_for_more_calls(server, 20.0));
+        servers[0].process.signal(Signal::TERM);
+        assert!(servers[0].process.wait_for_exit().success());
+        wait_for_more_calls(&servers[1], 20.0);
+    });
+}
+
+#[test]
+fn connections_that_age_out_under_load_fail_no_call_and_charge_none_twice() {
+    let server = Server::start(&per_key("limit: 1_000_000/hour"), &["--connection-age=50ms"]);
+    // Each caller pauses for a millisecond or more, so these take many times that age.
+    let calls = under_load(&client_of(&server.grpc), || wait_for_more_calls(&server, 1000.0));
+    assert_eq!(server.metric(CHARGED), calls as f64);
 }

@@ -39,9 +39,10 @@ fn mutual_tls_needs_trust_both_ways() {
     let known = anonymous.clone().identity(read(&caller.cert), read(&caller.key));
     assert_eq!(with(known.clone()).unwrap(), 8);
     assert_eq!(with(known.clone().server_name("limits.test")).unwrap(), 7);
-    for tls in [anonymous, known.clone().server_name("other.test"), known.ca(read(&stranger.ca()))] {
-        assert!(matches!(with(tls), Err(Error::Unreachable(_))));
+    for tls in [known.clone().server_name("other.test"), known.ca(read(&stranger.ca()))] {
+        assert!(matches!(with(tls), Err(Error::Unreachable(cause)) if cause.message().contains("certificate")));
     }
+    assert!(matches!(with(anonymous), Err(Error::Unreachable(_))));
     assert!(matches!(remaining(strict(&[addr])), Err(Error::Unreachable(_))));
 
     let flags = ["--tls-ca", &ca, "--tls-cert", &caller.cert, "--tls-key", &caller.key];
