@@ -15,7 +15,7 @@ pub struct Verdict {
     pub fits: bool,
     /// What the step added to the counter.
     pub charged: u64,
-    /// The counter's whole usage as the step left it, which may be past its limit.
+    /// The counter's usage as the step left it, rounded up. It may be past the limit.
     pub used: u64,
     /// How many calls of cost 1 would pass now.
     pub remaining: u64,
@@ -48,7 +48,7 @@ impl Verdict {
         Self {
             fits: reading.fits,
             charged,
-            used: level.whole,
+            used: level.rounded_up(),
             remaining: match quota.gate(&Demand { need: Some(1), ..*demand }) {
                 Gate::UpTo(room) if level <= room => {
                     room.whole - level.whole + u64::from(level.fraction <= room.fraction)

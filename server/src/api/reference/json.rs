@@ -1,9 +1,12 @@
 //! Envoy's request and response in protobuf's JSON mapping.
 
-use std::str::FromStr;
+use std::{fmt, str::FromStr};
 
 use prost_types::{Struct, value::Kind};
-use serde::{Deserialize, Deserializer, de::Error};
+use serde::{
+    Deserialize, Deserializer,
+    de::{Error, SeqAccess, Visitor},
+};
 use serde_json::{Value, json};
 use weirgate_proto::envoy::{
     HeaderValue, RateLimitDescriptor, RateLimitRequest, RateLimitResponse, Unit,
@@ -11,11 +14,13 @@ use weirgate_proto::envoy::{
     rate_limit_response::{DescriptorStatus, RateLimit},
 };
 
+use crate::rules::{MAX_ATTRIBUTES, MAX_PARTS};
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Request {
     domain: Option<String>,
-    descriptors: Option<Vec<Descriptor>>,
+    descriptors: Option<List<Descriptor, MAX_PARTS>>,
     #[serde(alias = "hitsAddend")]
     hits_addend: Option<Number<u32>>,
 }
@@ -23,7 +28,7 @@ struct Request {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Descriptor {
-    entries: Option<Vec<Pair>>,
+    entries: Option<List<Pair, MAX_ATTRIBUTES>>,
     limit: Option<Limit>,
     #[serde(alias = "hitsAddend")]
     hits_addend: Option<Number<u64>>,
@@ -46,6 +51,33 @@ struct Limit {
     unit: Option<UnitName>,
     #[serde(alias = "unitMultiplier")]
     unit_multiplier: Option<Number<u32>>,
+}
+
+/// It is refused as soon as it is too long, so that a body of empty items takes no time or memory.
+struct List<T, const MOST: usize>(Vec<T>);
+
+impl<'de, T: Deserialize<'de>, const MOST: usize> Deserialize<'de> for List<T, MOST> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self(Vec::new()))
+    }
+}
+
+impl<'de, T: Deserialize<'de>, const MOST: usize> Visitor<'de> for List<T, MOST> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "a list of at most {MOST} items")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(item) = items.next_element()? {
+            if self.0.len() == MOST {
+                return Err(Error::custom(format_args!("this list has more than {MOST} items")));
+            }
+            self.0.push(item);
+        }
+        Ok(self)
+    }
 }
 
 /// A whole number, which may be quoted, or written like `2.0`.
@@ -81,7 +113,7 @@ pub fn request(body: &[u8]) -> Result<RateLimitRequest, serde_json::Error> {
         unit_multiplier: limit.unit_multiplier.map(|number| number.0),
     };
     let descriptor = |descriptor: Descriptor| RateLimitDescriptor {
-        entries: descriptor.entries.into_iter().flatten().map(entry).collect(),
+        entries: descriptor.entries.into_iter().flat_map(|list| list.0).map(entry).collect(),
         limit: descriptor.limit.map(limit),
         hits_addend: descriptor.hits_addend.map(|number| number.0),
         is_negative_hits: descriptor.is_negative_hits.unwrap_or_default(),
@@ -89,7 +121,7 @@ pub fn request(body: &[u8]) -> Result<RateLimitRequest, serde_json::Error> {
     let request: Request = serde_json::from_slice(body)?;
     Ok(RateLimitRequest {
         domain: request.domain.unwrap_or_default(),
-        descriptors: request.descriptors.into_iter().flatten().map(descriptor).collect(),
+        descriptors: request.descriptors.into_iter().flat_map(|list| list.0).map(descriptor).collect(),
         hits_addend: request.hits_addend.unwrap_or_default().0,
     })
 }

@@ -2,6 +2,8 @@
 
 pub mod json;
 mod metadata;
+pub mod resource;
+pub mod sites;
 mod statuses;
 
 use std::time::{Duration, Instant};
@@ -12,9 +14,9 @@ use weirgate_proto::envoy::{
     rate_limit_response::{Code, DescriptorStatus},
 };
 
-use super::envoy;
+use super::{envoy, headers::seconds};
 use crate::{
-    engine::{DecideError, Decision, Engine, Policy},
+    engine::{DecideError, Decision, Engine, Policy, Ruling},
     limit::MAX_LIMIT,
     rules::{
         Call, Intent,
@@ -106,14 +108,26 @@ fn describe(
     };
     let passed = standings.iter().filter(|standing| standing.change.is_some() && !standing.is_over());
     let passed = passed.filter_map(|standing| standing.hit).map(|Hit { limit, .. }| &limit.metadata);
-    RateLimitResponse {
+    let mut response = RateLimitResponse {
         overall_code: if is_over && !settings.shadow_mode { Code::OverLimit } else { Code::Ok }.into(),
         response_headers_to_add: headers(&settings.response_headers),
         request_headers_to_add: headers(&settings.request_headers),
         dynamic_metadata: settings.dynamic_metadata.then(|| metadata::describe(request, passed)),
         statuses: standings.into_iter().map(|standing| standing.status).collect(),
         ..RateLimitResponse::default()
+    };
+    if let Some(block) = decision.tightest().filter(|_| decision.block.is_some()) {
+        enforce(block, &mut response);
     }
+    response
+}
+
+/// An operator's block denies whatever the rules' modes, and says what denied and for how long.
+fn enforce(block: &Ruling, response: &mut RateLimitResponse) {
+    response.set_overall_code(Code::OverLimit);
+    let wait = seconds(block.relief_after()).to_string();
+    response.response_headers_to_add.push(HeaderValue { key: "Retry-After".into(), value: wait });
+    response.dynamic_metadata.get_or_insert_default().fields.insert("rule".into(), (*block.rule.name).into());
 }
 
 fn headers(names: &[String; 3], status: &DescriptorStatus) -> Option<Vec<HeaderValue>> {

@@ -73,7 +73,7 @@ fn replay(call: &Call, ruling: &Ruling, standings: &mut [Standing]) {
             }
         };
         let used = if was_recorded || is_over { count } else { ruling.verdict.used };
-        let is_shadow = hit.is_some_and(|hit| hit.limit.is_shadow);
+        let is_shadow = hit.is_some_and(|hit| hit.limit.is_shadow) && !ruling.rule.is_block();
         *change = Some(effect);
         *status = DescriptorStatus {
             code: if is_over && !is_shadow { Code::OverLimit } else { Code::Ok }.into(),

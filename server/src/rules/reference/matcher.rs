@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     limit::{Period, Rate, SECOND, Unit},
-    rules::{Call, MAX_MATCHES, Part, TooManyMatches},
+    rules::{Call, MAX_MATCHES, Part, Rule, TooManyMatches},
 };
 
 pub struct Matcher {
@@ -134,6 +134,15 @@ impl Matcher {
 
     pub(super) fn path(&self, limit: &Limit) -> impl Iterator<Item = &Node> {
         limit.path.iter().map(|&node| &self.nodes[node as usize])
+    }
+
+    /// Whether a rule has a counter for each caller, and not one for all.
+    pub fn counts_each_value(&self, rule: &Rule) -> bool {
+        let limit = &self.limits[rule.id];
+        let splits = |node: &Node| {
+            node.key.contains('*') || !node.is_shared && (node.value.is_empty() || node.value.contains('*'))
+        };
+        limit.path.is_empty() || self.path(limit).any(splits)
     }
 
     /// Those that the files declare, each with its full name, like `domain.key_value.key`.

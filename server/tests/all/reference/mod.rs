@@ -1,8 +1,14 @@
 //! Standing in for envoyproxy/ratelimit, "the reference".
 
 mod answers;
+mod binary;
+mod deployers;
 mod files;
+mod management;
 mod matching;
 mod native_calls;
+mod process;
 mod script;
 mod statistics;
+mod statsd;
+mod xds;

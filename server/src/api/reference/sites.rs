@@ -1,0 +1,139 @@
+//! The reference's three HTTP ports.
+
+use std::{fmt::Write, sync::Arc};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::{HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE};
+use metrics_exporter_prometheus::PrometheusHandle;
+use tonic::Code;
+use weirgate_proto::envoy::{Unit, rate_limit_response};
+
+use super::{json, statuses::current_limit};
+use crate::{
+    api::{Site, Visit},
+    engine::{Engine, Policy},
+    rules::reference::Settings,
+};
+
+const TEXT: &str = "text/plain; charset=utf-8";
+const INDEX: &str = "/rlconfig: the limits in force\n/stats: Weirgate's own metrics, in Prometheus's format\n";
+
+fn respond(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Response<Bytes> {
+    let mut response = Response::new(body.into());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    response
+}
+
+/// Large rules take a while to write out, which a worker's other calls must not wait for.
+async fn page(engine: &Engine, write: impl FnOnce(&Policy) -> String + Send + 'static) -> Response<Bytes> {
+    let policy: Arc<Policy> = engine.policy();
+    match tokio::task::spawn_blocking(move || write(&policy)).await {
+        Ok(text) => respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text),
+        Err(error) => respond(StatusCode::INTERNAL_SERVER_ERROR, TEXT, error.to_string()),
+    }
+}
+
+async fn scrape(engine: &Engine, metrics: Vec<PrometheusHandle>) -> Response<Bytes> {
+    page(engine, move |policy| metrics.iter().map(PrometheusHandle::render).chain([policy.render_metrics()]).collect())
+        .await
+}
+
+/// `/healthcheck` and `/json`.
+pub struct MainSite;
+
+impl MainSite {
+    async fn json(&self, engine: &Engine, body: &[u8]) -> Response<Bytes> {
+        let request = match json::request(body) {
+            Ok(request) => request,
+            Err(error) => return self.refuse(StatusCode::BAD_REQUEST, &error.to_string()),
+        };
+        let (policy, defaults) = (engine.policy(), Settings::default());
+        let settings = policy.rules().reference_settings(&request.domain).unwrap_or(&defaults);
+        match super::answer(engine, &policy, settings, &request, None).await {
+            Ok(answer) => {
+                let is_ok = answer.overall_code() == rate_limit_response::Code::Ok;
+                let status = if is_ok { StatusCode::OK } else { StatusCode::TOO_MANY_REQUESTS };
+                respond(status, "application/json", json::response(&answer).to_string())
+            }
+            Err(error) if error.code() == Code::Unavailable => {
+                self.refuse(StatusCode::SERVICE_UNAVAILABLE, error.message())
+            }
+            Err(error) => self.refuse(StatusCode::BAD_REQUEST, error.message()),
+        }
+    }
+}
+
+impl Site for MainSite {
+    fn answer<'a>(&'a self, request: Request<Bytes>, visit: Visit<'a>) -> BoxFuture<'a, Response<Bytes>> {
+        Box::pin(async move {
+            match request.uri().path() {
+                "/healthcheck" if visit.is_ready => respond(StatusCode::OK, TEXT, "OK"),
+                "/healthcheck" => respond(StatusCode::INTERNAL_SERVER_ERROR, TEXT, ""),
+                "/json" => self.json(visit.engine, request.body()).await,
+                _ => self.refuse(StatusCode::NOT_FOUND, "this port serves /healthcheck and /json"),
+            }
+        })
+    }
+
+    fn is_probe(&self, path: &str) -> bool {
+        path == "/healthcheck"
+    }
+}
+
+/// `/rlconfig` and `/stats`.
+pub struct DebugSite {
+    pub metrics: PrometheusHandle,
+}
+
+impl Site for DebugSite {
+    fn answer<'a>(&'a self, request: Request<Bytes>, visit: Visit<'a>) -> BoxFuture<'a, Response<Bytes>> {
+        Box::pin(async move {
+            match request.uri().path() {
+                "/" => respond(StatusCode::OK, TEXT, INDEX),
+                "/rlconfig" => page(visit.engine, limits).await,
+                "/stats" => scrape(visit.engine, vec![self.metrics.clone()]).await,
+                _ => respond(StatusCode::NOT_FOUND, TEXT, INDEX),
+            }
+        })
+    }
+
+    fn is_probe(&self, path: &str) -> bool {
+        path == "/stats"
+    }
+}
+
+fn limits(policy: &Policy) -> String {
+    let mut text = String::new();
+    let matchers = policy.rules().domains().into_iter().filter_map(|domain| domain.reference.as_ref());
+    for (path, limit) in matchers.flat_map(|matcher| matcher.declared()) {
+        let stated = limit.rate.map(|rate| current_limit(rate, String::new()));
+        let (unit, count) = stated.map_or((Unit::Unknown, 0), |stated| (stated.unit(), stated.requests_per_unit));
+        let (unit, shadow, quota) = (unit.as_str_name(), limit.is_shadow, limit.is_quota);
+        writeln!(text, "{path}: unit={unit} requests_per_unit={count}, shadow_mode: {shadow}, quota_mode: {quota}")
+            .expect("a String takes any write");
+    }
+    text
+}
+
+/// What Prometheus scrapes.
+pub struct MetricsSite {
+    pub path: String,
+    pub metrics: Vec<PrometheusHandle>,
+}
+
+impl Site for MetricsSite {
+    fn answer<'a>(&'a self, request: Request<Bytes>, visit: Visit<'a>) -> BoxFuture<'a, Response<Bytes>> {
+        Box::pin(async move {
+            if self.is_probe(request.uri().path()) {
+                return scrape(visit.engine, self.metrics.clone()).await;
+            }
+            self.refuse(StatusCode::NOT_FOUND, &format!("this port serves {}", self.path))
+        })
+    }
+
+    fn is_probe(&self, path: &str) -> bool {
+        path == self.path
+    }
+}

@@ -1,0 +1,154 @@
+//! StatsD over TCP, for which `metrics` has no exporter: a registry, and a thread that sends it through `cadence`.
+//!
+//! Calls only touch atomics and a reservoir of fixed size, so a server that is slow or missing costs them nothing.
+
+use std::{
+    io::{self, BufWriter, Write},
+    net::{TcpStream, ToSocketAddrs},
+    sync::{Arc, Mutex, PoisonError, atomic::Ordering},
+    thread,
+    time::Duration,
+};
+
+use cadence::{
+    Counted, MetricResult, MetricSink, StatsdClient, Timed,
+    ext::{MetricValue, ToTimerValue},
+};
+use metrics::{
+    Counter, Gauge, Histogram, HistogramFn, Key, KeyName, Metadata, Recorder, SharedString, Unit, atomics::AtomicU64,
+};
+use metrics_util::{
+    registry::{Registry, Storage},
+    storage::reservoir::AtomicSamplingReservoir,
+};
+
+use super::{Agent, Env, MILLISECOND, Sink};
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+/// The most times that are sent in one flush. Past it they are a sample, and marked with its rate.
+const MAX_TIMES: usize = 1024;
+
+pub fn sink(env: &Env, agent: Agent) -> anyhow::Result<Sink> {
+    // The reference's way to put tags into a plain name.
+    let clean = |text: &str| text.replace(['.', ':', '|'], "_");
+    let tags: String = env.map("EXTRA_TAGS")?.iter().map(|(key, value)| format!(".__{key}={}", clean(value))).collect();
+    let series = Series(Arc::new(Registry::new(Unsent)));
+    let sent = series.clone();
+    thread::Builder::new().name("statsd".into()).spawn(move || sent.send_for_ever(&agent))?;
+    Ok(Sink { recorder: Box::new(series), key: Box::new(move |name| (name.dotted + &tags).into()), tick: MILLISECOND })
+}
+
+#[derive(Clone)]
+struct Series(Arc<Registry<Key, Unsent>>);
+
+impl Series {
+    /// Counts wait for as long as there is no connection.
+    fn send_for_ever(&self, agent: &Agent) {
+        let (mut client, mut was_sent) = (None, true);
+        loop {
+            thread::sleep(agent.interval);
+            let connected = client.take().map_or_else(|| connect(agent), Ok).map_err(Into::into);
+            match connected.and_then(|connected| self.send(&connected).map(|()| connected)) {
+                Ok(connected) => client = Some(connected),
+                Err(error) if was_sent => tracing::warn!(%error, "cannot reach StatsD; USE_STATSD=false stops trying"),
+                Err(_) => {}
+            }
+            was_sent = client.is_some();
+        }
+    }
+
+    fn send(&self, client: &StatsdClient) -> MetricResult<()> {
+        for (key, counter) in self.0.get_counter_handles() {
+            if let count @ 1.. = counter.swap(0, Ordering::Relaxed) {
+                client.count(key.name(), count)?;
+            }
+        }
+        for (key, times) in self.0.get_histogram_handles() {
+            let (mut rate, mut sample) = (1.0, Vec::new());
+            times.0.consume(|drain| (rate, sample) = (drain.sample_rate(), drain.collect()));
+            for millis in sample {
+                let time = client.time_with_tags(key.name(), Millis(millis));
+                if rate < 1.0 { time.with_sampling_rate(rate) } else { time }.try_send()?;
+            }
+        }
+        client.flush()
+    }
+}
+
+fn connect(Agent { host, port, .. }: &Agent) -> io::Result<StatsdClient> {
+    let attempts = (&**host, *port).to_socket_addrs()?.map(|address| TcpStream::connect_timeout(&address, TIMEOUT));
+    let socket = attempts.flatten().next().ok_or_else(|| io::Error::other(format!("no answer at {host}:{port}")))?;
+    socket.set_write_timeout(Some(TIMEOUT))?;
+    Ok(StatsdClient::from_sink("", Lines(Mutex::new(BufWriter::new(socket)))))
+}
+
+struct Lines(Mutex<BufWriter<TcpStream>>);
+
+impl MetricSink for Lines {
+    fn emit(&self, line: &str) -> io::Result<usize> {
+        writeln!(self.0.lock().unwrap_or_else(PoisonError::into_inner), "{line}").map(|()| line.len())
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).flush()
+    }
+}
+
+/// Most calls take a fraction of a millisecond, which `cadence` would drop from a `Duration`.
+struct Millis(f64);
+
+impl ToTimerValue for Millis {
+    fn try_to_value(self) -> MetricResult<MetricValue> {
+        Ok(MetricValue::Float(self.0))
+    }
+}
+
+/// What has been recorded since the last flush.
+struct Unsent;
+
+struct Times(AtomicSamplingReservoir);
+
+impl HistogramFn for Times {
+    fn record(&self, millis: f64) {
+        self.0.push(millis);
+    }
+}
+
+impl Storage<Key> for Unsent {
+    type Counter = Arc<AtomicU64>;
+    type Gauge = Arc<AtomicU64>;
+    type Histogram = Arc<Times>;
+
+    fn counter(&self, _: &Key) -> Self::Counter {
+        Arc::default()
+    }
+
+    fn gauge(&self, _: &Key) -> Self::Gauge {
+        Arc::default()
+    }
+
+    fn histogram(&self, _: &Key) -> Self::Histogram {
+        Arc::new(Times(AtomicSamplingReservoir::new(MAX_TIMES)))
+    }
+}
+
+impl Recorder for Series {
+    fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+
+    fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+
+    fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+
+    fn register_counter(&self, key: &Key, _: &Metadata) -> Counter {
+        self.0.get_or_create_counter(key, |counter| counter.clone().into())
+    }
+
+    /// The reference's statistics have none that apply here.
+    fn register_gauge(&self, _: &Key, _: &Metadata) -> Gauge {
+        Gauge::noop()
+    }
+
+    fn register_histogram(&self, key: &Key, _: &Metadata) -> Histogram {
+        self.0.get_or_create_histogram(key, |times| times.clone().into())
+    }
+}
