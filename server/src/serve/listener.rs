@@ -63,6 +63,10 @@ impl Listener {
         let listen = |address: SockAddr| {
             let socket = Socket::new(address.domain(), Type::STREAM, None)?;
             socket.set_reuse_address(true)?;
+            if address.is_ipv6() {
+                // `[::]` then takes IPv4 too, whatever the system's default.
+                socket.set_only_v6(false)?;
+            }
             socket.set_nonblocking(true)?;
             socket.bind(&address)?;
             socket.listen(BACKLOG).map(|()| socket)

@@ -3,7 +3,7 @@
 use std::{io, sync::Arc};
 
 use anyhow::Context;
-use metrics::{Counter, counter};
+use metrics::{Counter, Gauge, counter, gauge};
 use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -36,6 +36,8 @@ struct Dispatch {
     max_connections: usize,
     /// Each worker, with the connections that it has from this listener.
     workers: Vec<(Worker, TaskTracker)>,
+    open: Gauge,
+    opened: Counter,
     refused: Counter,
 }
 
@@ -55,8 +57,10 @@ impl Port {
         let listener =
             Listener::bind(&address).with_context(|| format!("cannot listen on {address}; set another {setting}"))?;
         let workers = workers.iter().map(|worker| (worker.clone(), TaskTracker::new())).collect();
+        let open = gauge!(description: "Open connections.", "weirgate_open_connections", "listener" => setting);
+        let opened = counter!(description: "Connections taken.", "weirgate_connections_total", "listener" => setting);
         let refused = counter!(description: "Connections closed because there were too many.", "weirgate_refused_connections_total");
-        Ok(Self { listener, dispatch: Dispatch { protocol, tls, max_connections, workers, refused } })
+        Ok(Self { listener, dispatch: Dispatch { protocol, tls, max_connections, workers, open, opened, refused } })
     }
 
     pub fn address(&self) -> io::Result<Address> {
@@ -89,8 +93,8 @@ impl Dispatch {
         let (worker, connections) =
             self.workers.iter().min_by_key(|(_, connections)| connections.len()).expect("there is at least one worker");
         let (protocol, tls, services) = (self.protocol.clone(), self.tls.clone(), worker.services.clone());
+        let peer = accepted.peer();
         let serve = async move {
-            let peer = accepted.peer();
             // Boxed, so that a connection does not keep the room for its handshake.
             let (stream, is_trusted) = Box::pin(secure(accepted, tls, &services)).await?;
             let Protocol::Http(site) = protocol else { return grpc::serve_connection(stream, services).await };
@@ -101,7 +105,13 @@ impl Dispatch {
             };
             http::serve_connection(stream, &services, &*site, peer, access).await
         };
-        let logged = async { serve.await.unwrap_or_else(|error| tracing::debug!(%error, "a connection ended")) };
+        self.opened.increment(1);
+        self.open.increment(1);
+        let open = self.open.clone();
+        let logged = async move {
+            serve.await.unwrap_or_else(|error| tracing::debug!(%error, %peer, "a connection ended"));
+            open.decrement(1);
+        };
         connections.spawn_on(logged, &worker.runtime);
     }
 }
