@@ -28,7 +28,7 @@ struct Edge {
 }
 
 /// It answers at once, reporting 1,500,000 tokens used, but hands the test each request for a report.
-fn backend() -> (u16, Receiver<TcpStream>) {
+pub fn backend() -> (u16, Receiver<TcpStream>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (port, (hold, held)) = (listener.local_addr().unwrap().port(), mpsc::channel());
     thread::spawn(move || {

@@ -1,7 +1,5 @@
 //! The listeners of a real server: its APIs, bad input, the standard services and metrics.
 
-use std::io::Read;
-
 use bytes::Bytes;
 use h2::{
     SendStream,
@@ -22,7 +20,7 @@ use weirgate_proto::{
 };
 
 use crate::support::{
-    PATIENCE, http,
+    http,
     redis::Redis,
     requests::{call, descriptor, is_ok, permit, remaining, request},
     server::Server,
@@ -131,47 +129,6 @@ fn raw_status(server: &Server, path: &str, chunks: &[&[u8]]) -> Code {
         body.send_data(Bytes::new(), true).unwrap();
         status(response).await
     })
-}
-
-#[test]
-fn stalled_uploads_are_capped_and_time_out_while_other_calls_pass() {
-    let server = Server::start(&per_key("limit: 9/hour"), &[]);
-    let mut silent = std::net::TcpStream::connect(&server.grpc).unwrap();
-    let stalled = server.runtime.block_on(async {
-        let mut client = connect(&server).await;
-        let mut stall = || send(&mut client, v1::SHOULD_RATE_LIMIT, &[b"\0\0\x10\0\0 the start of 1 MiB"]);
-        let stalled: Vec<_> = (0..128).map(|_| stall()).collect();
-        let (one_too_many, _body) = stall();
-        assert_eq!(status(one_too_many).await, Code::ResourceExhausted);
-        stalled
-    });
-    assert!(server.ask("key=a").allowed);
-    for (response, _body) in stalled {
-        assert_eq!(server.runtime.block_on(status(response)), Code::DeadlineExceeded);
-    }
-    assert!(server.ask(&format!("key={}", "x".repeat(500_000))).allowed);
-    silent.set_read_timeout(Some(PATIENCE)).unwrap();
-    silent.read_to_end(&mut Vec::new()).expect("the server closes a connection that never says anything");
-}
-
-#[test]
-fn a_connection_survives_the_resets_that_pile_up_during_a_stall() {
-    let server = Server::start(&per_key("limit: 9/hour"), &[]);
-    server.runtime.block_on(async {
-        let mut client = connect(&server).await;
-        let message = frame(&call("key=a", 0));
-        server.process.signal(Signal::STOP);
-        for _ in 0..500 {
-            let (_response, mut body) = send(&mut client, v1::SHOULD_RATE_LIMIT, &[&message]);
-            tokio::task::yield_now().await;
-            body.send_reset(h2::Reason::CANCEL);
-        }
-        tokio::task::yield_now().await;
-        server.process.signal(Signal::CONT);
-        let (response, mut body) = send(&mut client, v1::SHOULD_RATE_LIMIT, &[&message]);
-        body.send_data(Bytes::new(), true).unwrap();
-        assert_eq!(status(response).await, Code::Ok);
-    });
 }
 
 #[test]

@@ -1,11 +1,13 @@
 //! The memory store's bounds.
 
-use std::thread;
+use std::{ops::Range, thread};
 
 use weirgate::api::native;
+use weirgate_proto::v1::BatchRequest;
 
 use crate::support::{
     requests::{call, secs},
+    server::Server,
     world::{Store, World, per_key, rules, runtime},
 };
 
@@ -30,6 +32,37 @@ fn a_spray_of_new_keys_does_not_free_a_denied_caller() {
     assert_eq!((world.counters(), world.metric(EVICTIONS)), (100, 4901));
     assert!(!world.ask("key=abuser").allowed);
     assert_eq!(world.passes("key=newcomer", 2), 1, "a full store still counts new callers");
+}
+
+/// Ten times as many keys as the store holds, from the real server's batch API.
+fn spray(max_keys: u64) {
+    let server = Server::start(&per_key("limit: 1/hour"), &["--max-keys", &max_keys.to_string()]);
+    assert!(server.ask("key=abuser").allowed && !server.ask("key=abuser").allowed);
+    let send = |keys: Range<u64>| {
+        for first in keys.step_by(1000) {
+            let calls = (first..first + 1000).map(|key| call(&format!("key={key}"), 1)).collect();
+            server.runtime.block_on(server.client().should_rate_limit_batch(BatchRequest { calls })).unwrap();
+        }
+        server.process.peak_bytes()
+    };
+    let (idle, full) = (server.process.peak_bytes(), send(0..2 * max_keys));
+    let sprayed = send(2 * max_keys..10 * max_keys);
+    println!("peak resident bytes: {idle} idle, {full} when full, {sprayed} after the spray");
+    assert!(sprayed - full < (full - idle) / 4 + (8 << 20));
+    assert!(server.metric(EVICTIONS) >= 9.0 * max_keys as f64);
+    assert!(server.metric("weirgate_memory_keys") <= max_keys as f64);
+    assert!(!server.ask("key=abuser").allowed);
+}
+
+#[test]
+fn a_server_keeps_to_its_cap_on_keys_and_frees_no_denied_caller() {
+    spray(10_000);
+}
+
+#[test]
+#[ignore = "a soak: scripts/soak runs it"]
+fn ten_million_keys_in_a_store_of_one_million() {
+    spray(1_000_000);
 }
 
 #[test]

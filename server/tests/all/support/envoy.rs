@@ -32,6 +32,12 @@ impl Envoy {
         Self { addr, admin, _process: process }
     }
 
+    /// A counter or a gauge. Envoy makes some only when they are first counted, so one that is absent is 0.
+    pub fn stat(&self, name: &str) -> u64 {
+        let stats = http::get(&self.admin, &format!("/stats?filter={name}"), b"").body;
+        stats.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok()).unwrap_or(0)
+    }
+
     /// `headers` is whole lines.
     pub fn get(&self, path: &str, headers: &[u8]) -> Response {
         http::get(&self.addr, path, headers)
