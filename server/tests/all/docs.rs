@@ -75,7 +75,6 @@ fn every_field_flag_and_metric_is_documented() {
     let metrics = metrics.lines().filter_map(|line| line.strip_prefix("# HELP ")?.split(' ').next());
     let (names, manual): (Vec<_>, _) = (flags.chain(metrics).collect(), pages().concat());
     assert!(names.len() > 20);
-    for name in names {
-        assert!(manual.contains(&format!("`{name}")), "{name}");
-    }
+    let missing: Vec<_> = names.iter().filter(|name| !manual.contains(&format!("`{name}"))).collect();
+    assert!(missing.is_empty(), "{missing:?}");
 }
