@@ -14,13 +14,34 @@ use std::{
     time::Duration,
 };
 
-use clap::{Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand, builder::BoolishValueParser};
+use clap_complete::Shell;
 
-use crate::rules::{RuleSet, json_schema, read_sources};
+use crate::rules::{RuleSet, json_schema, read_sources, reference};
 
-/// An exact, fast rate-limit decision service for gRPC and Envoy.
+const GETTING_STARTED: &str = "\
+Start:
+  weirgate serve --limit 100/min                   one limit for each key, counted in memory
+  weirgate ask alice                               in another terminal: spend one of alice's
+  weirgate serve --config rules.yaml --redis redis://localhost
+                                                   your own rules, shared by any number of instances
+
+A rules.yaml to begin with:
+  rules:
+    - {name: per-key, per: key, limit: 100/min, burst: 20}
+    - {name: login, when: {path: /login}, per: ip, limit: 5/15min}
+
+In a flood:
+  weirgate top                                     who is it?
+  weirgate override set --when key=alice --limit 0 --for 1h
+                                                   block them, on every instance
+  weirgate explain alice                           why is this call denied?
+
+`weirgate COMMAND --help` lists a command's flags.";
+
+/// An exact, fast rate-limit decision service for gRPC, HTTP and Envoy.
 #[derive(Parser)]
-#[command(name = "weirgate", version)]
+#[command(name = "weirgate", version, after_help = GETTING_STARTED)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -33,11 +54,37 @@ enum Command {
     /// Ask a running server about one call. Exits 0 if allowed, 1 if denied, and 2 on an error.
     Ask(ask::Ask),
     /// Check a rules file or folder. Exits 0 if valid, and 1 if not.
-    Check { path: PathBuf },
+    Check {
+        path: PathBuf,
+        #[command(flatten)]
+        format: RulesFormat,
+    },
+    #[command(flatten)]
+    Admin(admin::Command),
     /// Run the server in place of envoyproxy/ratelimit, with that service's environment variables and ports.
     Ratelimit,
     /// Print the JSON Schema of a rules file, for editors.
     Schema,
+    /// Print a script that completes this command in a shell.
+    #[command(after_help = "Example, for ~/.bashrc:\n  source <(weirgate completions bash)")]
+    Completions { shell: Shell },
+}
+
+/// How a command that runs no server reads rules files.
+#[derive(Args)]
+struct RulesFormat {
+    /// Let several files in envoyproxy/ratelimit's format add to one domain.
+    #[arg(long, env = "MERGE_DOMAIN_CONFIG", value_parser = BoolishValueParser::new())]
+    merge_domain_configs: bool,
+}
+
+impl RulesFormat {
+    fn compile(&self, path: &Path) -> anyhow::Result<RuleSet> {
+        let settings = reference::Settings { merges_domains: self.merge_domain_configs, ..Default::default() };
+        let rules = RuleSet::compile_with(&read_sources(path)?, settings)?;
+        rules.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
+        Ok(rules)
+    }
 }
 
 pub fn run() -> ExitCode {
@@ -46,7 +93,9 @@ pub fn run() -> ExitCode {
         Command::Ratelimit => (ratelimit::run(), 1),
         Command::Serve(serve) => (serve.run(), 1),
         Command::Ask(ask) => (ask.run(), 2),
-        Command::Check { path } => (check(&path), 1),
+        Command::Check { path, format } => (check(&path, &format), 1),
+        Command::Admin(command) => (command.run(), 2),
+        Command::Completions { shell } => (completions(shell), 1),
         Command::Schema => (print(&json_schema()).map(|()| ExitCode::SUCCESS).map_err(Into::into), 1),
     };
     result.unwrap_or_else(|error| {
@@ -55,10 +104,16 @@ pub fn run() -> ExitCode {
     })
 }
 
-fn check(path: &Path) -> anyhow::Result<ExitCode> {
-    let rules = RuleSet::compile(&read_sources(path)?)?;
-    for domain in rules.domains() {
-        print(&format!("ok: domain {} has {}\n", domain.name, counted(domain.rules.len(), "rule")))?;
+fn completions(shell: Shell) -> anyhow::Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "weirgate", &mut script);
+    io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn check(path: &Path, format: &RulesFormat) -> anyhow::Result<ExitCode> {
+    for domain in format.compile(path)?.domains() {
+        print(&format!("ok: domain {} has {}\n", domain.name, counted(domain.rule_count(), "rule")))?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,5 +1,54 @@
 //! The operator's commands.
 
+mod counters;
 mod flags;
+mod link;
+mod overrides;
+mod render;
+mod top;
 
+use std::{os::unix::ffi::OsStrExt, process::ExitCode};
+
+use clap::{
+    Subcommand,
+    builder::{OsStringValueParser, TypedValueParser},
+};
+
+use super::{block_on, print};
+use crate::rules::overrides::escape;
 pub use flags::AdminArgs;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Watch the busiest and the most denied callers.
+    Top(top::Top),
+    /// Say what a call would be told, and why. It spends nothing.
+    Explain(counters::Explain),
+    /// Show one caller's counters.
+    Inspect(counters::OneCaller),
+    /// Empty one caller's counters.
+    Reset(counters::OneCaller),
+    /// Block or exempt callers, or change their limit, on every instance.
+    #[command(subcommand)]
+    Override(overrides::Command),
+}
+
+impl Command {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        print(&block_on(async {
+            match self {
+                Self::Top(top) => top.run().await,
+                Self::Explain(explain) => explain.run().await,
+                Self::Inspect(caller) => caller.inspect().await,
+                Self::Reset(caller) => caller.reset().await,
+                Self::Override(command) => command.run().await,
+            }
+        })?)?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Takes any bytes, and gives those that are not printable as escapes.
+fn any_bytes() -> impl TypedValueParser<Value = String> {
+    OsStringValueParser::new().map(|text| escape(text.as_bytes(), &[]))
+}

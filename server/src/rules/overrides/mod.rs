@@ -56,8 +56,8 @@ pub enum Limit {
 impl Override {
     /// Refuses one that could change nothing under these rules, since that is a slip. Its times are yet to be set.
     pub fn new(domain: &Domain, rule: Option<&Rule>, when: When, limit: Limit, note: &str) -> Result<Self, String> {
-        if note.chars().count() > MAX_NOTE_CHARS {
-            return Err(format!("a note has at most {MAX_NOTE_CHARS} characters"));
+        if note.chars().count() > MAX_NOTE_CHARS || note.contains(char::is_control) {
+            return Err(format!("a note is one line of at most {MAX_NOTE_CHARS} characters"));
         }
         let (name, note) = (rule.map(|rule| (*rule.name).into()), note.into());
         let this = Self { domain: (*domain.name).into(), rule: name, when, limit, note, set_at: 0, expires: 0 };

@@ -26,7 +26,7 @@ pub fn escape(bytes: &[u8], special: &[char]) -> String {
     };
     for chunk in bytes.utf8_chunks() {
         for c in chunk.valid().chars() {
-            if (matches!(c, ' '..='~') || c.is_alphanumeric()) && !special.contains(&c) {
+            if (matches!(c, ' '..='~') || c.escape_debug().len() == 1) && !special.contains(&c) {
                 text.push(c);
             } else {
                 push_hex(&mut text, c.encode_utf8(&mut [0; 4]).as_bytes());
@@ -107,7 +107,9 @@ pub fn spell(name: &str, value: &[u8], is_literal: bool) -> String {
         }
     };
     let name = if is_literal { name } else { canonical_name(name) };
-    format!("{}={value}", escape(name.as_bytes(), &['\\', '=']))
+    // A leading hyphen would read as a flag.
+    let special = if name.starts_with('-') { &['\\', '=', '-'][..] } else { &['\\', '='] };
+    format!("{}={value}", escape(name.as_bytes(), special))
 }
 
 fn spell_text(value: &[u8], written: &[u8], special: &[char]) -> String {

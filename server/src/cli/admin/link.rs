@@ -1,0 +1,107 @@
+//! A command's connection to an admin port.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use clap::Args;
+use tonic::{
+    Code, Request, Response, Status,
+    metadata::AsciiMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
+    transport::{Channel, Endpoint},
+};
+use weirgate_proto::v1::admin_client::AdminClient;
+
+use super::flags::TokenArgs;
+use crate::{rules::overrides::printable, serve::admin::DEFAULT_ADDR};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Longer than the server waits for Redis, so that its error is the one shown.
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// An explanation has a line for each rule.
+const MAX_ANSWER_BYTES: usize = 256 << 20;
+
+#[derive(Args)]
+pub struct Target {
+    /// The admin address of any one instance.
+    #[arg(long, env = "WEIRGATE_ADMIN_ADDR", default_value_t = DEFAULT_ADDR.to_string(), value_name = "HOST:PORT")]
+    admin_addr: String,
+    #[command(flatten)]
+    token: TokenArgs,
+    /// Print JSON, with times in seconds.
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Target {
+    pub fn link(&self) -> anyhow::Result<Link> {
+        Link::new(&self.admin_addr, self.token.read()?.as_deref())
+    }
+}
+
+type Client = AdminClient<InterceptedService<Channel, Bearer>>;
+
+/// It connects when it is used, and again after a failure.
+pub struct Link {
+    addr: String,
+    client: Client,
+}
+
+#[derive(Clone)]
+pub struct Bearer(Option<AsciiMetadataValue>);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(value) = &self.0 {
+            request.metadata_mut().insert("authorization", value.clone());
+        }
+        Ok(request)
+    }
+}
+
+impl Link {
+    pub fn new(addr: &str, token: Option<&str>) -> anyhow::Result<Self> {
+        let addr = addr.trim().trim_start_matches("http://").to_owned();
+        let endpoint = Endpoint::from_shared(format!("http://{addr}")).ok().filter(|to| to.uri().port().is_some());
+        let channel =
+            endpoint.context("--admin-addr must be HOST:PORT")?.connect_timeout(CONNECT_TIMEOUT).connect_lazy();
+        let bearer = Bearer(token.map(|token| format!("Bearer {token}").parse()).transpose()?);
+        Ok(Self {
+            addr,
+            client: AdminClient::with_interceptor(channel, bearer).max_decoding_message_size(MAX_ANSWER_BYTES),
+        })
+    }
+
+    pub async fn call<T>(
+        &self,
+        call: impl AsyncFnOnce(&mut Client) -> Result<Response<T>, Status>,
+    ) -> anyhow::Result<T> {
+        self.call_within(TIMEOUT, call).await
+    }
+
+    pub async fn call_within<T>(
+        &self,
+        time: Duration,
+        call: impl AsyncFnOnce(&mut Client) -> Result<Response<T>, Status>,
+    ) -> anyhow::Result<T> {
+        let addr = &self.addr;
+        let answer = tokio::time::timeout(time, call(&mut self.client.clone())).await;
+        answer.map_err(|_| anyhow!("no answer from {addr} in {time:?}"))?.map(Response::into_inner).map_err(|status| {
+            match status.code() {
+                _ if std::error::Error::source(&status).is_some() => {
+                    let cause = anyhow::Error::from(status).root_cause().to_string();
+                    anyhow!("cannot reach {addr}: {cause}; set --admin-addr to a running server's admin address")
+                }
+                Code::Unauthenticated => {
+                    anyhow!("{addr} needs its admin token; set --admin-token-file or WEIRGATE_ADMIN_TOKEN to it")
+                }
+                Code::Unimplemented => anyhow!("{addr} is not an admin port; set --admin-addr"),
+                _ => refusal(status),
+            }
+        })
+    }
+}
+
+pub fn refusal(status: Status) -> anyhow::Error {
+    anyhow!(printable(status.message()))
+}

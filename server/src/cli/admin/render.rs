@@ -1,0 +1,144 @@
+//! Tables for people, and JSON for programs.
+
+use std::{
+    io::Write,
+    time::{Duration, SystemTime},
+};
+
+use serde_json::{Value, json};
+use tabwriter::TabWriter;
+use weirgate_proto::v1::{Counter, Override};
+
+use crate::rules::overrides::printable;
+
+/// Nothing if there are no rows. Every cell is made safe for a terminal.
+pub fn table<const N: usize>(head: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let lines: String = rows.into_iter().map(|row| row.map(|cell| printable(&cell)).join("\t") + "\n").collect();
+    if lines.is_empty() {
+        return lines;
+    }
+    let mut writer = TabWriter::new(Vec::new()).padding(2);
+    write!(writer, "{}\n{lines}", head.join("\t")).expect("a Vec takes any write");
+    let aligned = writer.into_inner().unwrap_or_default();
+    String::from_utf8_lossy(&aligned).lines().map(|line| line.trim_end().to_owned() + "\n").collect()
+}
+
+/// Those that are not empty, with a blank line between them.
+pub fn paragraphs(all: impl IntoIterator<Item = String>) -> String {
+    all.into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+pub fn line(text: &str) -> String {
+    printable(text) + "\n"
+}
+
+pub fn json(value: &Value) -> String {
+    format!("{value}\n")
+}
+
+/// `null` in place of the empty text that stands for none on the wire.
+pub fn optional(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+pub fn seconds(time: Option<prost_types::Duration>) -> Option<f64> {
+    Some(Duration::try_from(time?).ok()?.as_micros() as f64 / 1e6)
+}
+
+/// In its two largest units, rounded up so that waiting that long is enough: `250ms`, `12s`, `3h 5m`.
+pub fn span(seconds: f64) -> String {
+    const UNITS: [(u64, &str); 4] = [(86_400, "d"), (3600, "h"), (60, "m"), (1, "s")];
+    let whole = seconds.ceil() as u64;
+    if (0.0..=0.999).contains(&seconds) && whole > 0 {
+        return format!("{}ms", (seconds * 1e3).ceil());
+    }
+    let least = UNITS.windows(2).find(|pair| whole >= pair[0].0).map_or(1, |pair| pair[1].0);
+    let mut rest = whole.next_multiple_of(least);
+    let parts = UNITS.iter().filter_map(|(length, name)| {
+        let count = rest / length;
+        rest %= length;
+        (count > 0).then(|| format!("{count}{name}"))
+    });
+    parts.reduce(|text, part| text + " " + &part).unwrap_or_else(|| "0s".into())
+}
+
+pub const COUNTER_HEAD: [&str; 7] = ["RULE", "LIMIT", "USED", "LEFT", "RESETS IN", "FINGERPRINT", "STATE"];
+
+pub fn counter_row(counter: &Counter) -> [String; 7] {
+    let Counter { rule, fingerprint, limit, period, used, remaining, fits, shadow, shared, .. } = counter;
+    let verb = if *shadow { "would deny" } else { "denies" };
+    let state = [
+        Some(match seconds(counter.retry_after) {
+            _ if *fits => "has room".to_owned(),
+            Some(wait) => format!("{verb} for {}", span(wait)),
+            None => format!("{verb}: the call never fits"),
+        }),
+        shadow.then(|| "shadow".into()),
+        shared.then(|| "shared by all callers".into()),
+        optional(&counter.override_id).map(|id| format!("limit set by override {id}")),
+    ];
+    [
+        rule.clone(),
+        optional(period).map_or_else(|| format!("{limit} at once"), |period| format!("{limit}/{period}")),
+        used.to_string(),
+        remaining.to_string(),
+        span(seconds(counter.reset_after).unwrap_or_default()),
+        fingerprint.clone(),
+        state.into_iter().flatten().collect::<Vec<_>>().join("; "),
+    ]
+}
+
+pub fn counters_json(counters: &[Counter]) -> Value {
+    let one = |counter: &Counter| {
+        let Counter { rule, fingerprint, algorithm, limit, period, used, remaining, fits, shadow, shared, .. } =
+            counter;
+        json!({
+            "rule": rule, "fingerprint": fingerprint, "algorithm": algorithm, "limit": limit, "period": optional(period),
+            "used": used, "remaining": remaining, "fits": fits, "retry_after": seconds(counter.retry_after),
+            "reset_after": seconds(counter.reset_after), "shadow": shadow, "shared": shared,
+            "override": optional(&counter.override_id),
+        })
+    };
+    counters.iter().map(one).collect()
+}
+
+pub fn overrides_table(overrides: &[Override]) -> String {
+    let row = |each: &Override| {
+        let limit = match &*each.limit {
+            "0" => "0 (blocked)",
+            other => other,
+        };
+        let (rule, left) = (optional(&each.rule).unwrap_or("(all)"), span(expires_in(each)));
+        [&each.id, &each.domain, rule, &each.when.join(" "), limit, &left, &each.note].map(str::to_owned)
+    };
+    table(["OVERRIDE", "DOMAIN", "RULE", "WHEN", "LIMIT", "EXPIRES IN", "NOTE"], overrides.iter().map(row))
+}
+
+fn expires_in(each: &Override) -> f64 {
+    let expires = each.expires_at.and_then(|time| SystemTime::try_from(time).ok());
+    expires.and_then(|time| time.duration_since(SystemTime::now()).ok()).unwrap_or_default().as_secs_f64()
+}
+
+pub fn override_json(each: &Override) -> Value {
+    let Override { id, domain, rule, when, limit, note, set_at, expires_at } = each;
+    let [set_at, expires_at] = [set_at, expires_at].map(|time| time.map(|time| time.to_string()));
+    json!({
+        "id": id, "domain": domain, "rule": optional(rule), "when": when, "limit": limit, "note": note,
+        "set_at": set_at, "expires_at": expires_at,
+    })
+}
+
+pub fn overrides_json(overrides: &[Override]) -> Value {
+    overrides.iter().map(override_json).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::span;
+
+    #[test]
+    fn a_span_is_never_shorter_than_the_wait() {
+        let spans = [0.0, 0.0001, 0.9995, 59.2, 61.0, 3601.0, 86_399.0, 604_799.9].map(span);
+        assert_eq!(spans, ["0s", "1ms", "1s", "1m", "1m 1s", "1h 1m", "1d", "7d"]);
+    }
+}
