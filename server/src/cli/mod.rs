@@ -122,6 +122,10 @@ fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+fn shell_word(text: &str) -> String {
+    shlex::try_quote(text).unwrap_or_default().into_owned()
+}
+
 /// Unlike `print!`, it does not panic when the reader has gone.
 fn print(text: &str) -> io::Result<()> {
     io::stdout().write_all(text.as_bytes())

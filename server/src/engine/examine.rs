@@ -62,7 +62,7 @@ impl Engine {
             let chosen = laid.as_ref().and_then(|laid| laid.choose(domain, &charge));
             Subject {
                 is_reached: at < reached,
-                is_shared: own_keys.contains(&charge.key) && domain.caller(call, &charge).is_empty(),
+                is_shared: own_keys.contains(&charge.key) && domain.is_shared(call, &charge),
                 set_by: chosen.filter(|chosen| at < overridden && chosen.limit != Limit::Block).map(Override::id),
                 charge,
             }

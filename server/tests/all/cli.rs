@@ -4,6 +4,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::support::{
+    compile,
     server::{Server, folder_with, run, weirgate},
     world::{per_key, rules},
 };
@@ -101,4 +102,33 @@ fn denials_are_logged_as_json_and_sampled() {
     let denials: Vec<_> = lines.iter().filter(|line| line["message"] == "denied" && line["rule"] == "r").collect();
     assert!((1..=most).contains(&denials.len()), "{lines:?}");
     assert_eq!(denials[0]["caller"].as_str().unwrap().len(), 12);
+}
+
+#[test]
+fn the_help_has_rules_that_load() {
+    let (_, help) = run(weirgate().arg("--help"));
+    let rules = help.split_once("to begin with:\n").unwrap().1.split_once("\n\n").unwrap().0;
+    assert_eq!(compile(rules).unwrap().rule_count(), 2);
+}
+
+#[test]
+fn bash_completes_commands_and_flags() {
+    let complete = |words: &str| {
+        let script = format!(
+            "source <(\"$0\" completions bash); COMP_WORDS=(weirgate {words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); \
+             _weirgate weirgate \"${{COMP_WORDS[-1]}}\" \"${{COMP_WORDS[-2]}}\"; echo \"${{COMPREPLY[@]}}\""
+        );
+        run(std::process::Command::new("bash").args(["-c", &script]).arg(weirgate().get_program())).1
+    };
+    assert_eq!([complete("ov"), complete("override set --wh")], ["override\n", "--when\n"]);
+}
+
+#[test]
+fn check_warns_of_and_merges_files_in_the_references_format() {
+    let file = |key: &str| format!("domain: edge\ndescriptors: [{{key: {key}, rate_limit: {{unit: second}}}}]");
+    let folder = folder_with(&file("a"));
+    std::fs::write(folder.path().join("more.yaml"), file("b")).unwrap();
+    assert_eq!(run(weirgate().arg("check").arg(folder.path())).0, 1);
+    let (code, text) = run(weirgate().arg("check").arg(folder.path()).env("MERGE_DOMAIN_CONFIG", "True"));
+    assert!(code == 0 && text.starts_with("ok: domain edge has 2 rules\nwarning: "), "{text}");
 }

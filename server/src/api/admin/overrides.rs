@@ -72,7 +72,7 @@ pub async fn list(admin: &Admin, request: &ListOverridesRequest) -> Result<v1::L
     let ListOverridesRequest { domain, when, page } = request;
     let after = Some(page).filter(|page| !page.is_empty()).map(|page| page.parse()).transpose();
     let after = after.map_err(|_| Status::invalid_argument("`page` must be the last answer's `next_page`"))?;
-    let stale = !matches!(tokio::time::timeout(PATIENCE, admin.overrides.poll()).await, Ok(Ok(())));
+    let stale = after.is_none() && !matches!(tokio::time::timeout(PATIENCE, admin.overrides.poll()).await, Ok(Ok(())));
     let wanted = (!when.is_empty()).then(|| wanted(admin, when)).transpose()?;
     let is_wanted = |each: &Override| {
         (domain.is_empty() || *each.domain == **domain) && wanted.as_ref().is_none_or(|all| all.contains(&each.when))

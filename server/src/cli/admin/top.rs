@@ -17,7 +17,11 @@ use super::{
     link::Link,
     render::{self, line, paragraphs, table},
 };
-use crate::{cli::print, rules::DEFAULT_DOMAIN, serve::admin::DEFAULT_ADDR};
+use crate::{
+    cli::{print, shell_word},
+    rules::DEFAULT_DOMAIN,
+    serve::admin::DEFAULT_ADDR,
+};
 
 const REFRESH: Duration = Duration::from_secs(2);
 /// One instance that hangs must not hide the others for long.
@@ -152,9 +156,8 @@ impl View {
 
 /// Words for a shell, which the other commands take as they are.
 fn flags(caller: &TopCaller) -> String {
-    let quote = |text: &str| shlex::try_quote(text).unwrap_or_default().into_owned();
     let when = caller.when.iter().filter_map(|text| text.split_once('='));
-    let when = when.map(|(name, value)| format!("--when {}={}", quote(name), quote(value)));
-    let domain = (caller.domain != DEFAULT_DOMAIN).then(|| format!("--domain {}", quote(&caller.domain)));
+    let when = when.map(|(name, value)| format!("--when {}={}", shell_word(name), shell_word(value)));
+    let domain = (caller.domain != DEFAULT_DOMAIN).then(|| format!("--domain {}", shell_word(&caller.domain)));
     domain.into_iter().chain(when).collect::<Vec<_>>().join(" ")
 }

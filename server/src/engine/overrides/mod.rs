@@ -31,7 +31,7 @@ pub enum OverrideError {
     Unknown,
     #[error("the override was changed elsewhere at the same moment; try again")]
     Overtaken,
-    #[error("overrides cannot be changed while Redis fails, though those in force stay: {0:#}")]
+    #[error("Redis did not confirm the change, so check `override list` when it is back; those in force stay: {0:#}")]
     Store(#[from] anyhow::Error),
 }
 

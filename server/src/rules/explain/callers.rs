@@ -35,6 +35,14 @@ impl Domain {
             .collect()
     }
 
+    /// Whether the counter is other callers' as much as this one's. A limit whose entries all have fixed values may be
+    /// either, so it is taken for shared unless the call has no other attribute.
+    pub fn is_shared(&self, call: &Call, charge: &Charge) -> bool {
+        let picked_by = self.caller(call, charge).len();
+        let is_fixed = self.reference.as_ref().is_some_and(|matcher| !matcher.counts_each_value(charge.rule));
+        picked_by == 0 || is_fixed && picked_by < call.parts.iter().map(|part| part.attributes.len()).sum()
+    }
+
     /// The counters that a call would reach, were it not that the file makes it exempt or unlimited.
     pub fn uncounted<'a>(&'a self, call: &Call, selection: &Selection<'a>) -> Vec<Charge<'a>> {
         if !self.is_literal() {

@@ -86,7 +86,8 @@ pub fn read_attribute(text: &str) -> Result<(String, Vec<u8>), String> {
 /// The `NAME=VALUE` with which an override matches exactly the calls that are counted under this value. A literal
 /// domain counts values as they come.
 pub fn spell(name: &str, value: &[u8], is_literal: bool) -> String {
-    let value = match (Kind::of(name), normalize::address(value)) {
+    let kind = Kind::of(name);
+    let value = match (kind, (kind == Kind::Address).then(|| normalize::address(value)).flatten()) {
         (Kind::Address, Some(address @ IpAddr::V6(_))) if !is_literal => {
             IpNet::new_assert(address, 64).trunc().to_string()
         }
