@@ -101,7 +101,8 @@ impl Tallies {
             tally.denied.add(!rule.shadow);
             tally.shadow_denied.add(rule.shadow);
             if tally.denial_log.admits() {
-                let (caller, blocked_by) = (fingerprint(*key), decision.block.map(|id| id.to_string()));
+                let (caller, blocked_by) =
+                    (decision.block.is_none().then(|| fingerprint(*key)), decision.block.map(|id| id.to_string()));
                 tracing::info!(
                     domain = &*domain.name,
                     rule = &*rule.name,

@@ -6,7 +6,7 @@ use weirgate_proto::v1::{self, Attribute, CallerRequest, ExplainRequest};
 use super::overrides::describe_all;
 use crate::{
     api::{duration, outline::TooMany},
-    engine::{DecideError, Decision, Engine, Subject, Survey, fingerprint},
+    engine::{DecideError, Decision, Engine, Ruling, Subject, Survey, fingerprint},
     limit::{Algorithm, Wait},
     rules::{Call, Domain, Intent, Rule},
 };
@@ -18,7 +18,7 @@ pub async fn explain(engine: &Engine, request: &ExplainRequest) -> Result<v1::Ex
         engine.survey(domain, &call, Vec::new()).map_err(DecideError::from)?;
     subjects.retain(|subject| subject.is_reached);
     let looked = engine.look(&subjects).await;
-    let (has_failed, looked) = (looked.is_err(), looked.unwrap_or_default());
+    let (has_failed, mut looked) = (looked.is_err(), looked.unwrap_or_default());
 
     let mut rules: Vec<_> = domain.rules.iter().zip(domain.reasons(&call)).map(report).collect();
     for subject in &subjects {
@@ -27,6 +27,7 @@ pub async fn explain(engine: &Engine, request: &ExplainRequest) -> Result<v1::Ex
         report.applied = true;
         report.reason = if report.counters.is_empty() { "the store did not answer".into() } else { String::new() };
     }
+    spare_quotas(domain, &call, &mut looked);
     let mut blocked = Decision::default();
     let decision = block.as_ref().map_or(&looked, |block| {
         blocked.add_block(block);
@@ -44,6 +45,18 @@ pub async fn explain(engine: &Engine, request: &ExplainRequest) -> Result<v1::Ex
         rules,
         overrides: describe_all(&overrides),
     })
+}
+
+/// In envoyproxy/ratelimit's format, limits in `quota_mode` deny Envoy's call only if all of them do.
+fn spare_quotas(domain: &Domain, call: &Call, looked: &mut Decision) {
+    let matcher = domain.reference.as_ref().filter(|_| call.is_from_envoy);
+    let hits = matcher.and_then(|matcher| matcher.hits(call).ok()).unwrap_or_default();
+    let is_quota = |ruling: &Ruling| hits.iter().any(|hit| hit.limit.is_quota && hit.limit.rule == ruling.rule.id);
+    if looked.rulings.iter().any(|ruling| is_quota(ruling) && (ruling.verdict.fits || ruling.rule.shadow)) {
+        looked.rulings.retain(|ruling| ruling.verdict.fits || !is_quota(ruling));
+        let denials = looked.enforced().filter(|ruling| !ruling.verdict.fits);
+        looked.retry_after = denials.map(|ruling| ruling.verdict.retry_after).max();
+    }
 }
 
 fn explained_call(request: &ExplainRequest) -> Result<Call<'_>, Status> {

@@ -36,7 +36,7 @@ struct Caller {
     /// Another attribute. Repeat it for more. `\xNN` is that byte.
     #[arg(long = "attr", visible_alias = "when", group = "who", value_parser = any_bytes(), value_name = "NAME=VALUE")]
     attributes: Vec<String>,
-    /// [default: `default`, or else the only domain]
+    /// The rules' domain [default: `default`, or else the only one].
     #[arg(long, allow_hyphen_values = true)]
     domain: Option<String>,
 }
@@ -63,6 +63,7 @@ pub struct Explain {
     #[arg(long = "descriptor", group = "who", conflicts_with_all = ["key", "attributes"])]
     #[arg(value_parser = any_bytes(), value_name = "NAME=VALUE,...")]
     descriptors: Vec<String>,
+    /// What the call would spend.
     #[arg(long, default_value = "1", value_name = "N")]
     cost: u64,
     /// Ask no server: use this rules file or folder, with empty counters and no overrides.

@@ -46,7 +46,7 @@ pub struct Set {
     /// Only this rule, and not the whole domain.
     #[arg(long, allow_hyphen_values = true)]
     rule: Option<String>,
-    /// [default: `default`, or else the only domain]
+    /// The rules' domain [default: `default`, or else the only one].
     #[arg(long, allow_hyphen_values = true)]
     domain: Option<String>,
     /// How long it lasts, up to 10y.

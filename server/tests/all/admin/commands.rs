@@ -93,6 +93,18 @@ office          `ip` is not in 192.0.2.0/24; the call has no `tenant`
     }
 }
 
+#[test]
+fn explain_agrees_with_envoys_answer_on_quotas() {
+    let quota = |key: &str, limit: u32| {
+        format!("{{key: {key}, quota_mode: true, rate_limit: {{unit: year, requests_per_unit: {limit}}}}}")
+    };
+    let server = Server::start(&format!("domain: default\ndescriptors: [{}, {}]", quota("a", 0), quota("b", 1)), &[]);
+    for allowed in [true, false] {
+        assert_eq!(json(&server, "explain --descriptor a=1 --descriptor b=1")["allowed"], allowed);
+        assert_eq!(is_ok(&server.envoy(request(["a=1", "b=1"].map(descriptor))).unwrap()), allowed);
+    }
+}
+
 fn reset_empties_all_that_is_one_callers_own(store: Store) {
     let algorithms = ["token_bucket", "leaky_bucket", "fixed_window", "sliding_window", "sliding_log"];
     let own = algorithms.map(|name| format!("name: {name}, algorithm: {name}, per: key, limit: 9/year"));
