@@ -50,8 +50,6 @@ fn url(env: &Env, kind: Kind, uses_tls: bool) -> anyhow::Result<String> {
     let is_unix = env.choice("REDIS_SOCKET_TYPE", &sockets)?.unwrap_or(true);
     let given = env.text("REDIS_URL").unwrap_or("/var/run/nutcracker/ratelimit.sock");
     let scheme = if uses_tls { "rediss" } else { "redis" };
-    // The reference's client also takes redis://[USER:PASSWORD@]HOST:PORT[/DB] for an address.
-    let hosts = |list: &str| list.replace("redis://", "");
     Ok(match kind {
         Kind::Single if given.starts_with("rediss://") => given.into(),
         Kind::Single if is_unix && !given.starts_with("redis://") => {
@@ -71,6 +69,13 @@ fn url(env: &Env, kind: Kind, uses_tls: bool) -> anyhow::Result<String> {
     })
 }
 
+/// The reference's client also takes `redis://[USER:PASSWORD@]HOST:PORT` for an address. The first's login serves all.
+fn hosts(list: &str) -> String {
+    let mut addresses = list.trim_start_matches("redis://").split(",redis://");
+    let first = addresses.next().unwrap_or_default().to_owned();
+    addresses.fold(first, |hosts, address| hosts + "," + address.rsplit('@').next().unwrap_or_default())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -83,6 +88,7 @@ mod tests {
             ("SINGLE", "tcp", "redis:6380\n", "redis:6380"),
             ("", "tcp", "redis://me:secret@redis:6380/2", "redis:6380"),
             ("CLUSTER", "", "a:1,b:2", "a:1,b:2 (cluster)"),
+            ("cluster", "", "redis://:secret@a:1,redis://:secret@b:2", "a:1,b:2 (cluster)"),
             ("sentinel", "tcp", "my/main,a:1,b:2", "a:1,b:2 (sentinels of my/main)"),
         ] {
             let env = Env::from_iter([("REDIS_TYPE", kind), ("REDIS_SOCKET_TYPE", socket), ("REDIS_URL", url)]);

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use proptest::{collection::vec, prop_assert_eq};
-use prost_types::Struct;
 use serde_json::{Value, json};
 use tonic::Code;
 use weirgate::{
@@ -236,9 +235,8 @@ fn metadata_is_opt_in(store: Store) {
         {key: over, L(0), metadata: {over: true}}, {key: up, metadata: {up: true}, descriptors: [{key: down, L(9)}]},
         {key: u, rate_limit: {unlimited: true}, metadata: {unlimited: true}}";
     let world = world(store, rules, Settings { dynamic_metadata: true, ..Settings::default() });
-    let metadata = |request: &RateLimitRequest| -> Value {
-        from_struct(&world.envoy_request(request).dynamic_metadata.unwrap_or_else(Struct::default))
-    };
+    let metadata =
+        |request: &RateLimitRequest| -> Value { from_struct(&world.envoy_request(request).dynamic_metadata.unwrap()) };
     let merged = json!({"who": "a", "deep": {"a": 1.5, "b": 16, "both": "a"}, "list": [true, null, "1"]});
     assert_eq!(metadata(&request("over=1 | up=1 down=1 | u=1 | a=1 | b=1"))["metadata"], merged);
     assert_eq!(
@@ -266,7 +264,7 @@ fn a_call_that_cannot_be_decided_is_an_error(store: Store) {
     assert_eq!(failure(&world, &RateLimitRequest { descriptors: Vec::new(), ..good.clone() }), Code::InvalidArgument);
     assert_eq!(brief(&world.envoy_request(&request(&["a=1"; 257].join("|")))), "OVER ");
     if let Some(redis) = &world.redis {
-        redis.process.signal(rustix::process::Signal::KILL);
+        redis.run::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
         assert_eq!(failure(&world, &good), Code::Unavailable);
         play(&world, "with nothing to count", &["nothing=1 | u=1 => OK - inf"]);
     }

@@ -11,4 +11,5 @@ mod process;
 mod script;
 mod statistics;
 mod statsd;
+mod stores;
 mod xds;

@@ -18,8 +18,10 @@ use super::{
 };
 use crate::support::{
     certificates::Authority,
+    compile,
     process::Process,
     redis::Redis,
+    repository,
     server::{Server, folder_with, run, weirgate},
     wait_until,
     world::runtime,
@@ -72,10 +74,24 @@ fn a_variable_that_cannot_be_honoured_is_fatal_and_named() {
         let (code, output) = run(command(redis.port, &variables).current_dir(&folder));
         assert!(code == 1 && output.contains(variables.last().unwrap().0) && !output.contains("secret"), "{output}");
     }
-    let (code, output) = run(command(redis.port, &[]).current_dir(&mounted(&yearly("{key: a, rate_limit: {}}"))));
+    let broken = mounted(&yearly("{key: a, rate_limit: {}}"));
+    let (code, output) = run(command(redis.port, &[]).current_dir(&broken));
     assert!(code == 1 && output.contains("config/config.yaml:2: `unit` is missing"), "{output}");
     let (code, output) = run(command(redis.port, &[("RUNTIME_IGNOREDOTFILES", "false")]).current_dir(&folder));
     assert!(code == 1 && output.contains("duplicate domain `d`"), "{output}");
+}
+
+#[test]
+fn every_variable_is_documented_and_the_example_loads() {
+    let manual = fs::read_to_string(repository("docs/ratelimit.md")).unwrap();
+    let example = manual.split("```yml\n").nth(1).unwrap().split("```").next().unwrap();
+    assert_eq!(compile(example).unwrap().rule_count(), 2);
+    let files = walkdir::WalkDir::new(repository("server/src/cli/ratelimit")).into_iter();
+    let source: String = files.filter_map(|file| fs::read_to_string(file.unwrap().path()).ok()).collect();
+    let is_variable = |text: &&str| text.contains('_') && text.chars().all(|c| c.is_ascii_uppercase() || c == '_');
+    let variables: Vec<_> = source.split('"').filter(is_variable).filter(|text| !text.starts_with('_')).collect();
+    assert!(variables.len() > 90);
+    assert_eq!(Vec::from_iter(variables.into_iter().filter(|name| !manual.contains(&format!("`{name}")))), [""; 0]);
 }
 
 #[test]
@@ -181,8 +197,8 @@ fn json_follows_the_protobuf_mapping() {
     );
     assert_eq!(server.get("http", "/rlconfig").status, 404);
 
-    drop(redis);
-    assert_eq!((server.ask("a", "1"), server.get("http", "/healthcheck").status), (503, 200));
+    redis.run::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
+    assert_eq!((server.ask("a", "2"), server.get("http", "/healthcheck").status), (503, 200));
 }
 
 fn grpc_health(server: &Server) -> [ServingStatus; 2] {
@@ -329,4 +345,39 @@ fn a_client_ca_demands_a_certificate_with_the_right_name() {
     };
     let named = |name| authority.trusting_client().identity(authority.issue(name).identity());
     assert_eq!([named("envoy"), named("other"), authority.trusting_client()].map(is_served), [true, false, false]);
+}
+
+#[test]
+fn an_operator_can_block_a_caller_even_in_shadow_mode() {
+    let redis = Redis::start();
+    let server =
+        Ratelimit::start(&yearly("{key: user, shadow_mode: true, L(9)}"), &redis, &[("SHADOW_MODE", "true")]).connect();
+    let set =
+        |words: &str| run(weirgate().args(words.split(' ')).args(["--domain", "d", "--admin-addr", &server.admin])).0;
+    assert_eq!(set("override set --when user=ann --limit 0 --for 1h"), 0);
+    let blocked = server.envoy(request("user=ann")).unwrap();
+    assert_eq!((&*brief(&blocked), &*blocked.response_headers_to_add[0].key), ("OVER !0/0", "Retry-After"));
+    assert_eq!(blocked.dynamic_metadata.unwrap().fields["rule"], "override".into());
+    assert_eq!(set("override set --when user=bob --limit 20/year --for 1h"), 0);
+    assert_eq!(brief(&server.envoy(request("user=bob | user=eve")).unwrap()), "OK 19/20 8/9");
+}
+
+#[test]
+fn the_subcommand_is_the_same_and_serve_and_check_read_the_format() {
+    let redis = Redis::start();
+    let mut named_weirgate = command(redis.port, &[]);
+    named_weirgate.arg0("weirgate").arg("ratelimit");
+    let mut process = Process::start(&mut named_weirgate, mounted(&yearly("")));
+    process.wait_for_start(|process| process.read("stderr").contains("listening").then_some(())).unwrap();
+
+    let rules = yearly("{key: a, L(1; shadow_mode: true)}, {key: b, L(1)}, {key: c}");
+    let server = Server::start(&rules, &[]);
+    assert_eq!(brief(&server.envoy(request("a=1 | a=1")).unwrap()), "OVER 0/1 !0/1");
+    server.wait_for_log("rules.yaml:2: `shadow_mode` has no effect here");
+
+    let check = |yaml: &str| run(weirgate().args(["check", "rules.yaml"]).current_dir(folder_with(yaml).path()));
+    let (code, output) = check(&rules);
+    assert!(code == 0 && output.contains("ok: domain d has 2 rules"), "{output}");
+    assert!(output.contains("rules.yaml:2: `shadow_mode` has no effect here"), "{output}");
+    assert_eq!(check(&yearly("{key: a}, {key: a}")).0, 1);
 }
