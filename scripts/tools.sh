@@ -43,3 +43,13 @@ need_conda() {
   echo "Installing $1 into target/tools"
   bash -c "$line" || give_up "Could not install $1, which needs micromamba (https://mamba.readthedocs.io)" "$line"
 }
+
+# test_on_other_servers ARGUMENTS...: runs the integration tests that they select on Redis 8, and then on Valkey.
+test_on_other_servers() {
+  local server
+  for server in redis-server valkey-server; do
+    server="$PWD/target/tools/$server/bin/$server"
+    "$server" --version
+    TEST_REDIS_SERVER="$server" cargo test --quiet --locked --workspace --test all -- "$@"
+  done
+}

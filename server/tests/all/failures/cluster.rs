@@ -2,8 +2,12 @@
 
 use std::time::Duration;
 
+use redis::cmd;
 use rustix::process::Signal;
-use weirgate::rules::{Call, Intent};
+use weirgate::{
+    rules::{Call, Intent},
+    store::Control,
+};
 use weirgate_proto::v1::Decision;
 
 use super::{
@@ -141,8 +145,8 @@ fn a_live_resharding_changes_no_answer() {
     let resident = server.process.resident_bytes();
 
     let (source, target, [source_id, target_id]) =
-        (&shards.nodes[0], &shards.nodes[2], [0, 2].map(|node| shards.id(node)));
-    let slots: Vec<_> = shards.tags_of(0).iter().map(|(_, slot)| slot.to_string()).collect();
+        (&shards.nodes[1], &shards.nodes[2], [1, 2].map(|node| shards.id(node)));
+    let slots: Vec<_> = shards.tags_of(1).iter().map(|(_, slot)| slot.to_string()).collect();
     let migrate = |slot: &str, most: &str| {
         let keys: Vec<String> = source.run(&["CLUSTER", "GETKEYSINSLOT", slot, most]);
         let port = target.port.to_string();
@@ -156,13 +160,17 @@ fn a_live_resharding_changes_no_answer() {
         source.run::<()>(&["CLUSTER", "SETSLOT", slot, "MIGRATING", &target_id]);
         migrate(slot, "3");
     }
+    let control = Control::new(&shards.url().parse().unwrap());
+    let count = || server.runtime.block_on(control.query::<u64>(cmd("INCR").arg("wg1:{00}:count"))).unwrap();
+    assert_eq!((shards.tags_of(1)[0].0, count()), (0, 1));
     load.wait_for_more(200);
     for slot in &slots {
         migrate(slot, "10000");
-        for node in [target, source, &shards.nodes[1]] {
+        for node in [target, source, &shards.nodes[0]] {
             node.run::<()>(&["CLUSTER", "SETSLOT", slot, "NODE", &target_id]);
         }
     }
+    assert_eq!(count(), 2);
     let errors = source.run::<String>(&["INFO", "errorstats"]);
     assert!(["ASK", "TRYAGAIN"].iter().all(|error| errors.contains(&format!("errorstat_{error}:"))), "{errors}");
     wait_until("calls to go straight to the new node", || {

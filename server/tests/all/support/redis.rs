@@ -74,7 +74,7 @@ impl Redis {
     /// The counters' keys, not the heartbeat's or the overrides'.
     pub fn keys(&self) -> Vec<String> {
         let mut keys: Vec<String> = self.run(&["KEYS", "*"]);
-        keys.retain(|key| !key.ends_with("instances") && !key.ends_with("overrides"));
+        keys.retain(|key| !key.starts_with("wg1:{00}:"));
         keys.sort();
         keys
     }
