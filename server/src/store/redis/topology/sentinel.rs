@@ -21,6 +21,8 @@ use crate::store::redis::dialer::{CONNECT_TIMEOUT, open, within};
 const POLL: Duration = Duration::from_millis(500);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 
+/// Ordered by authority.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Report {
     Awaited,
     Failed,
@@ -28,12 +30,13 @@ enum Report {
 }
 
 pub async fn watch(sentinels: &[Endpoint], name: &str, dialer: &Dialer, bulletin: Bulletin) {
-    let state = &Mutex::new((sentinels.iter().map(|_| Report::Awaited).collect::<Vec<_>>(), bulletin));
+    let state = &Mutex::new((vec![Report::Awaited; sentinels.len()], bulletin));
     let follow = |(index, sentinel): (usize, _)| async move {
         let named = |epoch, endpoint| {
             let (reports, bulletin) = &mut *state.lock();
             reports[index] = Report::Epoch(epoch);
-            if !reports.iter().any(|report| matches!(report, Report::Epoch(other) if *other > epoch)) {
+            // Sentinels may know one primary by different addresses, so of those that agree, only one is heard.
+            if (0..reports.len()).max_by_key(|&other| reports[other]) == Some(index) {
                 bulletin.found(Layout::all_on(Some(&endpoint)));
             }
         };
@@ -42,10 +45,10 @@ pub async fn watch(sentinels: &[Endpoint], name: &str, dialer: &Dialer, bulletin
                 listen(sentinel, name, dialer, named).await.with_context(|| format!("sentinel {sentinel}"));
             {
                 let (reports, bulletin) = &mut *state.lock();
-                if !matches!(std::mem::replace(&mut reports[index], Report::Failed), Report::Failed) {
+                if std::mem::replace(&mut reports[index], Report::Failed) != Report::Failed {
                     tracing::warn!(error = format!("{error:#}"), "a sentinel is unavailable");
                 }
-                if reports.iter().all(|report| matches!(report, Report::Failed)) {
+                if reports.iter().all(|report| *report == Report::Failed) {
                     bulletin.failed(&error);
                 }
             }
