@@ -17,7 +17,7 @@ use crate::support::{
     requests::{call, descriptor, ms, request, secs},
     server::Server,
     wait_until,
-    world::{Store, World, per_key, rules, runtime},
+    world::{START, Store, World, per_key, rules, runtime},
 };
 
 #[test]
@@ -137,7 +137,7 @@ fn shard_by_replaces_only_the_tag_of_the_counters_that_it_covers() {
 
 /// Counters that users have stored must open in every later release, so these bytes may not change.
 #[test]
-fn format_1_is_what_is_stored() {
+fn format_2_is_what_is_stored() {
     let world = World::new(Store::Redis, &rules(&EVERY_SHAPE));
     world.ask("key=alice permit=job");
     let redis = world.redis.as_ref().unwrap();
@@ -158,9 +158,25 @@ fn format_1_is_what_is_stored() {
             "wg1:{15}D-H9D7TxL9Ky2BmeN4vnqw 0e9326e42ace000e9326e0974700000000000000010000000000000000000000000000",
             "wg1:{20}FF-6cHB_YABiXGJ03fBvHQ 650e9326e09747000000000000000000000000000001",
             "wg1:{61}vQezb-JYQwYZNk-Kk9uW1A 650e9326e09747004e92536537b0d8a4 6e4e92536537b0d8a40e9326e0974700",
-            "wg1:{62}_h3o268768wcIdZ9QewnLA 0e9326de34ed000e9326dd03c000000000000000010000000000000000000001312d00",
+            "wg1:{62}_h3o268768wcIdZ9QewnLA fffffffe0e9326de34ed000e9326dd03c00000000000000001312d00",
         ]
     );
+}
+
+#[test]
+fn a_bucket_of_format_1_opens_whole_and_keeps_its_form() {
+    let world = World::new(Store::Redis, &rules(&EVERY_SHAPE[..1]));
+    let (redis, key) = (world.redis.as_ref().unwrap(), "wg1:{62}_h3o268768wcIdZ9QewnLA");
+    // A token and a half, of 3/min.
+    let record = |half_tokens: u64| {
+        let fields = [START + half_tokens * 10_000_000, START, half_tokens / 2, 10_000_000, 20_000_000];
+        fields.map(|field| field.to_be_bytes()[1..].to_vec()).concat()
+    };
+    let mut connection = redis::Client::open(redis.url()).unwrap().get_connection().unwrap();
+    redis::cmd("SET").arg(key).arg(record(3)).exec(&mut connection).unwrap();
+    assert_eq!((world.passes("key=alice", 3), world.retry_after("key=alice")), (1, secs(10)));
+    assert_eq!(redis.run::<Vec<u8>>(&["GET", key]), record(5));
+    assert_eq!(world.metric("weirgate_store_unreadable_total"), 0);
 }
 
 #[test]
@@ -170,9 +186,15 @@ fn unreadable_state_is_counted_and_treated_as_new() {
     world.ask("key=a");
     let keys = redis.keys();
     assert_eq!(world.passes("key=bystander", 2), 2);
-    let (record, entry) = ("x".repeat(35), "e".repeat(22));
-    let damage: [&[&str]; 5] =
-        [&["SET", ""], &["SET", &record], &["LPUSH", "x"], &["ZADD", "0", "x", "0", "y"], &["ZADD", "0", &entry]];
+    let (record, short, entry) = ("x".repeat(35), "x".repeat(28), "e".repeat(22));
+    let damage: [&[&str]; 6] = [
+        &["SET", ""],
+        &["SET", &record],
+        &["SET", &short],
+        &["LPUSH", "x"],
+        &["ZADD", "0", "x", "0", "y"],
+        &["ZADD", "0", &entry],
+    ];
     for command in damage {
         for key in &keys {
             redis.run::<()>(&["DEL", key]);
@@ -181,7 +203,7 @@ fn unreadable_state_is_counted_and_treated_as_new() {
         assert_eq!(world.passes("key=a", 5), 3, "{command:?}");
     }
     assert_eq!(world.passes("key=bystander", 2), 1);
-    assert_eq!(world.metric("weirgate_store_unreadable_total"), 14);
+    assert_eq!(world.metric("weirgate_store_unreadable_total"), 18);
     assert!(redis.snapshot().iter().all(|(.., expiry)| *expiry > 0));
 }
 

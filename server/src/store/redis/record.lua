@@ -5,6 +5,9 @@ local ADD, REMOVE, UNDO, RECORD = common.ADD, common.REMOVE, common.UNDO, common
 local fmod, min, pack, unpack_bytes = math.fmod, math.min, struct.pack, struct.unpack
 
 local RECORD_BYTES = 35
+-- A bucket whose numbers are small takes 16 bytes less of Redis's memory as: -1 - whole tokens, expires, at, fraction,
+-- scale. The first is negative, so that a reader tells the two forms apart by their first bit.
+local SHORT, SHORT_BYTES, SHORT_TOKENS, SHORT_SCALE = '>i4I7I7I5I5', 28, 2 ^ 31, 2 ^ 40
 local MAX_USED, END_OF_TIME = 4e15, 9e15
 -- Below this, `%` and `/` on integers are exact.
 local EXACT = 2 ^ 52
@@ -48,12 +51,19 @@ local meters = {}
 ---@return RecordStep
 function meters.bucket(plan)
   local now, room, period, tokens, ceiling = plan.now, plan.room, plan.period, plan.a, plan.b
+  local short_below = period < SHORT_SCALE and SHORT_TOKENS or 0
   return function(stored, passed)
-    local expires, at, used, fraction, unreadable = 0, now, 0, 0, stored and #stored ~= RECORD_BYTES
-    if stored and not unreadable then
-      local scale
-      expires, at, used, fraction, scale = unpack_bytes(RECORD, stored)
-      unreadable = expires > END_OF_TIME or at > expires or used > MAX_USED or fraction >= scale or scale > EXACT / 2
+    local expires, at, used, fraction, unreadable, size = 0, now, 0, 0, false, stored and #stored
+    if stored then
+      local scale = 0
+      if size == SHORT_BYTES then
+        used, expires, at, fraction, scale = unpack_bytes(SHORT, stored)
+        used = -1 - used
+      elseif size == RECORD_BYTES then
+        expires, at, used, fraction, scale = unpack_bytes(RECORD, stored)
+      end
+      unreadable = expires > END_OF_TIME or at > expires or used < 0 or used > MAX_USED
+        or fraction >= scale or scale > EXACT / 2
       if unreadable or expires <= now then
         expires, at, used, fraction = 0, now, 0, 0
       elseif scale ~= period then
@@ -107,6 +117,10 @@ function meters.bucket(plan)
     expires = at + divide(used, period, fraction + tokens - 1, tokens)
     if expires > END_OF_TIME then
       expires = END_OF_TIME
+    end
+    -- A long record stays long, so that instances which know only that form can share a counter with this one.
+    if used < short_below and size ~= RECORD_BYTES then
+      return fits, unreadable, pack(SHORT, -1 - used, expires, at, fraction, period), expires
     end
     return fits, unreadable, pack(RECORD, expires, at, used, fraction, period), expires
   end

@@ -31,6 +31,8 @@ static SHA: LazyLock<String> = LazyLock::new(|| Script::new(&SOURCE).get_hash().
 
 const INTEGER_BYTES: usize = 7;
 const READING_BYTES: usize = 1 + 5 * INTEGER_BYTES;
+/// With the short form of a bucket, which `record.lua` describes.
+const SHORT_READING_BYTES: usize = 1 + 28;
 const PLAN_BYTES: usize = 4 + 8 * INTEGER_BYTES;
 const LAST_STEP: u16 = 1 << 15;
 /// The effect that follows those of [`Effect`].
@@ -184,15 +186,12 @@ pub struct Reply<'a> {
 
 impl<'a> Reply<'a> {
     pub fn new(mut bytes: &'a [u8], batch: &Batch) -> Option<Self> {
-        (bytes.len() == INTEGER_BYTES + READING_BYTES * batch.step_count).then(|| Self {
-            now: bytes.get_uint(INTEGER_BYTES),
-            unreadable: 0,
-            rest: bytes,
-        })
+        let after = skipped(bytes.get(INTEGER_BYTES..)?, batch.step_count)?;
+        after.is_empty().then(|| Self { now: bytes.get_uint(INTEGER_BYTES), unreadable: 0, rest: bytes })
     }
 
     pub fn skip(&mut self, steps: usize) {
-        self.rest.advance(steps * READING_BYTES);
+        self.rest = skipped(self.rest, steps).unwrap_or_default();
     }
 
     /// Calls are read in the order that they were pushed.
@@ -201,9 +200,16 @@ impl<'a> Reply<'a> {
     }
 
     fn reading(&mut self, meter: Meter) -> Reading {
-        let flags = self.rest.get_u8();
+        let (is_short, flags) = (is_short(self.rest), self.rest.get_u8());
         self.unreadable += u64::from(flags >> 1);
-        let [expires, time, used, part, scale] = std::array::from_fn(|_| self.rest.get_uint(INTEGER_BYTES));
+        let [expires, time, used, part, scale] = if is_short {
+            let used = !self.rest.get_u32();
+            let [expires, time, part, scale] =
+                [INTEGER_BYTES, INTEGER_BYTES, 5, 5].map(|size| self.rest.get_uint(size));
+            [expires, time, used.into(), part, scale]
+        } else {
+            std::array::from_fn(|_| self.rest.get_uint(INTEGER_BYTES))
+        };
         let usage = match meter {
             Meter::Bucket { .. } => {
                 Usage::Bucket(Bucket { expires, at: time, level: Level { whole: used, fraction: part }, scale })
@@ -217,4 +223,14 @@ impl<'a> Reply<'a> {
         };
         Reading { fits: flags & 1 == 1, usage }
     }
+}
+
+fn is_short(reading: &[u8]) -> bool {
+    matches!(reading, [_, 0x80..=0xff, ..])
+}
+
+/// What follows the first `count` readings, if there are that many.
+fn skipped(readings: &[u8], count: usize) -> Option<&[u8]> {
+    (0..count)
+        .try_fold(readings, |rest, _| rest.get(if is_short(rest) { SHORT_READING_BYTES } else { READING_BYTES }..))
 }
