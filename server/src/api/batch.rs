@@ -7,10 +7,19 @@ use futures_util::future::join_all;
 use prost::Message;
 use tokio::task::coop::consume_budget;
 use tonic::Status;
-use weirgate_proto::v1::{BatchAnswer, BatchResponse, CallError, batch_answer::Answer};
+use weirgate_proto::v1::CallError;
 
-use super::{decode, native, outline};
-use crate::engine::Engine;
+use super::{
+    ANSWER_BYTES, Frame,
+    answer::{Answer, nested},
+    decode, native, outline,
+};
+use crate::engine::{Engine, Policy};
+
+/// Field numbers, in `BatchResponse` and in `BatchAnswer`.
+const ANSWERS: u8 = 1;
+const DECISION: u8 = 1;
+const ERROR: u8 = 2;
 
 /// A `BatchRequest` whose calls are still encoded, so that a bad one fails alone.
 #[derive(Message)]
@@ -19,33 +28,37 @@ struct Calls {
     calls: Vec<Bytes>,
 }
 
-pub async fn should_rate_limit(
-    engine: &Engine,
-    message: Bytes,
-    patience: Option<Duration>,
-) -> Result<BatchResponse, Status> {
+/// Returns a framed `BatchResponse`.
+pub async fn should_rate_limit(engine: &Engine, message: Bytes, patience: Option<Duration>) -> Result<Bytes, Status> {
     outline::check_batch(&message)?;
     let Calls { calls } = decode(message)?;
     outline::TooMany::Calls.check(calls.len())?;
-    let answer = |call: Bytes| async move {
-        // A long batch lets the worker's other calls have their turn.
-        consume_budget().await;
-        let decide = async {
-            outline::check_native(&call)?;
-            native::should_rate_limit(engine, &decode(call)?, patience).await
-        };
-        let answer = match decide.await {
-            Ok(decision) => Answer::Decision(decision),
-            Err(status) => Answer::Error(CallError { code: status.code().into(), message: status.message().into() }),
-        };
-        BatchAnswer { answer: Some(answer) }
-    };
+    let (policy, mut response) = (&engine.policy(), Frame::new(calls.len() * ANSWER_BYTES));
     if engine.has_redis() {
-        return Ok(BatchResponse { answers: join_all(calls.into_iter().map(answer)).await });
+        let apart = |call| async move {
+            let mut out = Vec::with_capacity(ANSWER_BYTES);
+            answer(engine, policy, call, patience, &mut out).await;
+            out
+        };
+        join_all(calls.iter().map(apart)).await.iter().for_each(|out| response.0.extend_from_slice(out));
+    } else {
+        for call in &calls {
+            answer(engine, policy, call, patience, &mut response.0).await;
+        }
     }
-    let mut answers = Vec::with_capacity(calls.len());
-    for call in calls {
-        answers.push(answer(call).await);
+    Ok(response.finish())
+}
+
+async fn answer(engine: &Engine, policy: &Policy, call: &Bytes, patience: Option<Duration>, out: &mut Vec<u8>) {
+    // A long batch lets the worker's other calls have their turn.
+    consume_budget().await;
+    let ask = async {
+        outline::check_native(call)?;
+        let reply = |answer: Answer| nested(ANSWERS, out, |out| nested(DECISION, out, |out| answer.encode(out)));
+        native::ask(engine, policy, &decode(&call[..])?, patience, reply).await
+    };
+    if let Err(status) = ask.await {
+        let error = CallError { code: status.code().into(), message: status.message().into() };
+        nested(ANSWERS, out, |out| nested(ERROR, out, |out| error.encode_raw(out)));
     }
-    Ok(BatchResponse { answers })
 }

@@ -120,7 +120,7 @@ fn describe(decision: &Decision, descriptors: usize) -> RateLimitResponse {
         ..RateLimitResponse::default()
     };
     headers::render(decision, |key, value| {
-        response.response_headers_to_add.push(HeaderValue { key: key.into(), value })
+        response.response_headers_to_add.push(HeaderValue { key: key.into(), value: value.into() })
     });
     let mut metadata = Struct::default();
     if let Some((body, ruling)) = headers::denial_body(decision).and_then(|body| Some((body, decision.tightest()?))) {

@@ -26,10 +26,10 @@ pub fn header_safe(name: &str) -> String {
     utf8_percent_encode(name, UNSAFE_IN_NAME).collect()
 }
 
-pub fn render(decision: &Decision, mut emit: impl FnMut(&'static str, String)) {
-    let number = |value: u64| itoa::Buffer::new().format(value).to_owned();
+pub fn render(decision: &Decision, mut emit: impl FnMut(&'static str, &str)) {
+    let mut number = itoa::Buffer::new();
     if let Some(Wait::For(wait)) = decision.retry_after {
-        emit("Retry-After", number(seconds(wait)));
+        emit("Retry-After", number.format(seconds(wait)));
     }
     // Beside a hidden rule's denial, another rule's headers would say that there is room.
     if !decision.allowed() && decision.tightest().is_some_and(|ruling| ruling.rule.headers == HeaderStyle::None) {
@@ -38,9 +38,9 @@ pub fn render(decision: &Decision, mut emit: impl FnMut(&'static str, String)) {
     let styled = |style| move |ruling: &&Ruling| [style, HeaderStyle::Both].contains(&ruling.rule.headers);
 
     if let Some(ruling) = decision.enforced().filter(styled(HeaderStyle::Classic)).min_by_key(|each| each.looseness()) {
-        emit("RateLimit-Limit", number(ruling.rate.limit));
-        emit("RateLimit-Remaining", number(ruling.verdict.remaining));
-        emit("RateLimit-Reset", number(seconds(ruling.relief_after())));
+        emit("RateLimit-Limit", number.format(ruling.rate.limit));
+        emit("RateLimit-Remaining", number.format(ruling.verdict.remaining));
+        emit("RateLimit-Reset", number.format(seconds(ruling.relief_after())));
     }
 
     let mut listed: Vec<_> = decision.enforced().filter(styled(HeaderStyle::Ietf)).collect();
@@ -49,8 +49,8 @@ pub fn render(decision: &Decision, mut emit: impl FnMut(&'static str, String)) {
         listed.dedup_by_key(|ruling| ruling.rule.id);
         listed.sort_by_key(|ruling| ruling.looseness());
         listed.truncate(MAX_POLICIES);
-        emit("RateLimit-Policy", list(&listed, policy));
-        emit("RateLimit", list(&listed, standing));
+        emit("RateLimit-Policy", &list(&listed, policy));
+        emit("RateLimit", &list(&listed, standing));
     }
 }
 

@@ -1,6 +1,7 @@
 //! The APIs. Wire types stop here.
 
 pub mod admin;
+mod answer;
 mod batch;
 pub mod envoy;
 pub mod headers;
@@ -12,7 +13,7 @@ mod site;
 
 use std::time::Duration;
 
-use bytes::{BufMut, Bytes};
+use bytes::{Buf, Bytes};
 use prost::Message;
 use tonic::Status;
 use weirgate_proto as proto;
@@ -21,11 +22,14 @@ use crate::{
     engine::{DecideError, Engine},
     limit::Micros,
 };
+use answer::Answer;
 pub use site::{Site, Visit};
 
 pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
 /// gRPC puts a compression flag and a 32-bit length before each message.
 pub const FRAME_PREFIX_BYTES: usize = 5;
+/// Room for a usual answer that allows.
+const ANSWER_BYTES: usize = 160;
 
 /// The gRPC methods that reach the engine.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,9 +68,12 @@ impl Method {
         }
         Ok(match self {
             Self::Envoy => frame(&envoy::should_rate_limit(engine, &decode(message)?, patience).await?),
-            Self::ShouldRateLimit => frame(&native::should_rate_limit(engine, &decode(message)?, patience).await?),
+            Self::ShouldRateLimit => {
+                let reply = |answer: Answer| frame_with(ANSWER_BYTES, |out| answer.encode(out));
+                native::ask(engine, &engine.policy(), &decode(message)?, patience, reply).await?
+            }
             // Boxed, so that the future of every other call stays small.
-            Self::Batch => frame(&Box::pin(batch::should_rate_limit(engine, message, patience)).await?),
+            Self::Batch => Box::pin(batch::should_rate_limit(engine, message, patience)).await?,
             Self::Adjust => frame(&native::adjust(engine, &decode(message)?, patience).await?),
             Self::Renew => frame(&native::renew(engine, &decode(message)?, patience).await?),
             Self::Release => frame(&native::release(engine, &decode(message)?, patience).await?),
@@ -79,17 +86,35 @@ impl Method {
     }
 }
 
-fn decode<Request: Message + Default>(message: Bytes) -> Result<Request, Status> {
+fn decode<Request: Message + Default>(message: impl Buf) -> Result<Request, Status> {
     Request::decode(message).map_err(|error| Status::invalid_argument(error.to_string()))
 }
 
 pub fn frame(message: &impl Message) -> Bytes {
-    let length = message.encoded_len();
-    let mut framed = Vec::with_capacity(FRAME_PREFIX_BYTES + length);
-    framed.put_u8(0);
-    framed.put_u32(length as u32);
-    message.encode_raw(&mut framed);
-    framed.into()
+    frame_with(message.encoded_len(), |out| message.encode_raw(out))
+}
+
+fn frame_with(capacity: usize, write: impl FnOnce(&mut Vec<u8>)) -> Bytes {
+    let mut frame = Frame::new(capacity);
+    write(&mut frame.0);
+    frame.finish()
+}
+
+/// A gRPC message whose length is filled in last.
+struct Frame(Vec<u8>);
+
+impl Frame {
+    fn new(capacity: usize) -> Self {
+        let mut bytes = Vec::with_capacity(FRAME_PREFIX_BYTES + capacity);
+        bytes.extend_from_slice(&[0; FRAME_PREFIX_BYTES]);
+        Self(bytes)
+    }
+
+    fn finish(mut self) -> Bytes {
+        let length = (self.0.len() - FRAME_PREFIX_BYTES) as u32;
+        self.0[1..FRAME_PREFIX_BYTES].copy_from_slice(&length.to_be_bytes());
+        self.0.into()
+    }
 }
 
 impl From<DecideError> for Status {

@@ -5,10 +5,10 @@ use std::{collections::BTreeMap, time::Duration};
 use tonic::Status;
 use weirgate_proto::v1::{self, AdjustRequest, PermitRequest, ReleaseResponse, RenewResponse, ShouldRateLimitRequest};
 
-use super::{duration, headers, outline::TooMany};
+use super::{answer::Answer, duration, outline::TooMany};
 use crate::{
-    engine::{Decision, Engine},
-    limit::{Algorithm, Micros, Wait},
+    engine::{Engine, Policy},
+    limit::{Algorithm, Micros},
     rules::{Call, Intent, PERMIT},
 };
 
@@ -19,19 +19,30 @@ pub async fn should_rate_limit(
     request: &ShouldRateLimitRequest,
     patience: Option<Duration>,
 ) -> Result<v1::Decision, Status> {
+    ask(engine, &engine.policy(), request, patience, |answer| answer.into_message()).await
+}
+
+/// The answer borrows from the decision, so it is handed to `reply`.
+pub(super) async fn ask<Reply>(
+    engine: &Engine,
+    policy: &Policy,
+    request: &ShouldRateLimitRequest,
+    patience: Option<Duration>,
+    reply: impl FnOnce(Answer) -> Reply,
+) -> Result<Reply, Status> {
     let mut call = call(&request.key, "", &request.attributes, Intent::Spend(request.cost.unwrap_or(1)))?;
     let max_delay = Duration::try_from(request.max_delay.unwrap_or_default())
         .map_err(|_| Status::invalid_argument("max_delay must not be negative"))?;
     call.max_delay = max_delay.as_micros().try_into().unwrap_or(Micros::MAX);
-    let policy = engine.policy();
-    let decision = engine.decide(&policy, &request.domain, &call, patience).await?;
-    let mut response = describe(&decision);
+    let decision = engine.decide(policy, &request.domain, &call, patience).await?;
+    let mut answer = Answer::new(&decision);
     if decision.took_permit() {
         let permits = decision.rulings.iter().filter(|ruling| ruling.algorithm == Algorithm::Concurrency);
-        response.permit_ttl = permits.map(|ruling| ruling.rate.period.micros()).min().and_then(duration);
-        response.permit = decision.new_permit.or_else(|| request.attributes.get(PERMIT).cloned()).unwrap_or_default();
+        answer.figures.permit_ttl = permits.map(|ruling| ruling.rate.period.micros()).min().and_then(duration);
+        answer.figures.permit =
+            decision.new_permit.as_ref().or(request.attributes.get(PERMIT)).cloned().unwrap_or_default();
     }
-    Ok(response)
+    Ok(reply(answer))
 }
 
 pub async fn adjust(
@@ -44,7 +55,7 @@ pub async fn adjust(
         .ok_or_else(|| Status::invalid_argument("cost is required: positive to charge, negative to refund"))?;
     let intent = if cost < 0 { Intent::Refund(cost.unsigned_abs()) } else { Intent::Adjust(cost.unsigned_abs()) };
     let call = call(&request.key, "", &request.attributes, intent)?;
-    Ok(describe(&engine.decide(&engine.policy(), &request.domain, &call, patience).await?))
+    Ok(Answer::new(&engine.decide(&engine.policy(), &request.domain, &call, patience).await?).into_message())
 }
 
 pub async fn renew(
@@ -88,27 +99,4 @@ fn call<'a>(key: &'a str, permit: &'a str, attributes: &'a Attributes, intent: I
     }
     let all = fields.chain(attributes.iter().map(|(name, value)| (&**name, &**value)));
     Ok(Call::new(all.map(|(name, value)| (name, value.as_bytes())), intent))
-}
-
-fn describe(decision: &Decision) -> v1::Decision {
-    let mut response = v1::Decision {
-        allowed: decision.allowed(),
-        degraded: decision.degraded,
-        delay: Some(decision.delay()).filter(|&delay| delay > 0).and_then(duration),
-        body: headers::denial_body(decision).unwrap_or_default(),
-        ..v1::Decision::default()
-    };
-    match decision.retry_after {
-        Some(Wait::For(wait)) => response.retry_after = duration(wait),
-        Some(Wait::Forever) => response.never_fits = true,
-        None => {}
-    }
-    if let Some(ruling) = decision.tightest() {
-        response.rule = (*ruling.rule.name).to_owned();
-        response.limit = ruling.rate.limit;
-        response.remaining = ruling.verdict.remaining;
-        response.reset_after = duration(ruling.verdict.reset_after);
-    }
-    headers::render(decision, |name, value| drop(response.headers.insert(name.to_owned(), value)));
-    response
 }

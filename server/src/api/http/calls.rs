@@ -62,6 +62,6 @@ fn read<Body: DeserializeOwned>(request: &Request<Bytes>) -> Result<Body, Failur
 fn decided(decision: v1::Decision) -> Response<Bytes> {
     let status = if decision.allowed { StatusCode::OK } else { StatusCode::TOO_MANY_REQUESTS };
     let mut response = reply::as_json(status, &json::Decision::from(&decision));
-    decision.headers.into_iter().for_each(|(name, value)| reply::add_header(&mut response, &name, value));
+    decision.headers.iter().for_each(|(name, value)| reply::add_header(&mut response, name, value));
     response
 }

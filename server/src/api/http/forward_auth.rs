@@ -42,7 +42,7 @@ pub async fn answer(domain: &str, request: &Request<Bytes>, visit: Visit<'_>) ->
     if decision.allowed()
         && let Some(permit) = decision.new_permit
     {
-        reply::add_header(&mut response, "Weirgate-Permit", permit);
+        reply::add_header(&mut response, "Weirgate-Permit", &permit);
     }
     Ok(response)
 }

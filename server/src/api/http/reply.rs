@@ -70,7 +70,7 @@ pub fn as_json(status: StatusCode, value: &impl Serialize) -> Response<Bytes> {
 }
 
 /// For the headers that the server renders, which are always valid.
-pub fn add_header(response: &mut Response<Bytes>, name: &str, value: String) {
+pub fn add_header(response: &mut Response<Bytes>, name: &str, value: &str) {
     if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) {
         response.headers_mut().insert(name, value);
     }

@@ -1,13 +1,17 @@
 //! `ShouldRateLimitBatch`.
 
+use prost::Message;
 use tonic::{Code, Status};
-use weirgate_proto::v1::{BatchRequest, Decision, MAX_BATCH_CALLS, ShouldRateLimitRequest, batch_answer::Answer};
+use weirgate::api::{FRAME_PREFIX_BYTES, Method};
+use weirgate_proto::v1::{
+    BatchRequest, BatchResponse, Decision, MAX_BATCH_CALLS, ShouldRateLimitRequest, batch_answer::Answer,
+};
 
 use crate::support::{
     redis::Redis,
     requests::call,
     server::Server,
-    world::{Store, per_key},
+    world::{Store, World, per_key, rules},
 };
 
 on_both_stores!(calls_are_independent_and_answered_in_order, a_full_batch_admits_exactly_the_limit);
@@ -37,6 +41,22 @@ fn calls_are_independent_and_answered_in_order(store: Store) {
     assert_eq!(outline, [Ok((true, 7)), invalid, Ok((false, 10)), Err(Code::NotFound), invalid, Ok((true, 9))]);
     assert_eq!(answers[2], Ok(server.decide(call("key=b", 11)).unwrap()), "the answer is that of the call sent alone");
     assert_eq!(send(&server, vec![]).unwrap(), []);
+}
+
+/// The server writes these messages field by field, so they are held to the generated code's.
+#[test]
+fn an_answer_of_any_length_is_the_message_that_prost_would_write() {
+    for length in [1, 60, 90, 127, 128, 200] {
+        let name = "é".repeat(length / 2) + &"n".repeat(length % 2);
+        let yaml = rules(&[&format!("name: {name}, per: key, limit: 1/hour, headers: both")]);
+        let [direct, generated] = [(); 2].map(|()| World::new(Store::Memory, &yaml));
+        let calls = vec![call("key=a", 1), call("key=a", 1), call("key=a", 9), call("other=a", 1)];
+        let wanted: Vec<_> = calls.iter().map(|call| Some(Answer::Decision(generated.decide(call)))).collect();
+        let request = BatchRequest { calls }.encode_to_vec().into();
+        let framed = direct.runtime.block_on(Method::Batch.call(&direct.engine, request, None)).unwrap();
+        let answers = BatchResponse::decode(&framed[FRAME_PREFIX_BYTES..]).unwrap().answers;
+        assert_eq!(answers.into_iter().map(|each| each.answer).collect::<Vec<_>>(), wanted);
+    }
 }
 
 fn a_full_batch_admits_exactly_the_limit(store: Store) {

@@ -1,0 +1,86 @@
+//! A decision as the native API gives it.
+
+use prost::{Message, encoding::encode_varint};
+use weirgate_proto::v1;
+
+use super::{duration, headers};
+use crate::{engine::Decision, limit::Wait};
+
+/// Field numbers, in `Decision` and in an entry of a map.
+const RULE: u8 = 2;
+const HEADERS: u8 = 10;
+const ENTRY_KEY: u8 = 1;
+const ENTRY_VALUE: u8 = 2;
+
+pub struct Answer<'a> {
+    /// It lacks the rule's name and the headers. Copying those into a message would cost as much as deciding does.
+    pub figures: v1::Decision,
+    rule: &'a str,
+    decision: &'a Decision<'a>,
+}
+
+impl<'a> Answer<'a> {
+    pub fn new(decision: &'a Decision) -> Self {
+        let mut figures = v1::Decision {
+            allowed: decision.allowed(),
+            degraded: decision.degraded,
+            delay: Some(decision.delay()).filter(|&delay| delay > 0).and_then(duration),
+            body: headers::denial_body(decision).unwrap_or_default(),
+            ..v1::Decision::default()
+        };
+        match decision.retry_after {
+            Some(Wait::For(wait)) => figures.retry_after = duration(wait),
+            Some(Wait::Forever) => figures.never_fits = true,
+            None => {}
+        }
+        let tightest = decision.tightest();
+        if let Some(ruling) = tightest {
+            figures.limit = ruling.rate.limit;
+            figures.remaining = ruling.verdict.remaining;
+            figures.reset_after = duration(ruling.verdict.reset_after);
+        }
+        Self { figures, rule: tightest.map_or("", |ruling| &ruling.rule.name), decision }
+    }
+
+    pub fn into_message(self) -> v1::Decision {
+        let mut message = v1::Decision { rule: self.rule.to_owned(), ..self.figures };
+        headers::render(self.decision, |name, value| drop(message.headers.insert(name.into(), value.into())));
+        message
+    }
+
+    /// Writes the same message. Protobuf takes its fields in any order.
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        self.figures.encode_raw(out);
+        text(RULE, self.rule, out);
+        headers::render(self.decision, |name, value| {
+            nested(HEADERS, out, |out| {
+                text(ENTRY_KEY, name, out);
+                text(ENTRY_VALUE, value, out);
+            });
+        });
+    }
+}
+
+fn text(field: u8, text: &str, out: &mut Vec<u8>) {
+    nested(field, out, |out| out.extend_from_slice(text.as_bytes()));
+}
+
+/// Writes a field that has a length, without measuring it first. `field` is below 16.
+#[inline]
+pub fn nested(field: u8, out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
+    const LENGTH_DELIMITED: u8 = 2;
+    out.extend_from_slice(&[field << 3 | LENGTH_DELIMITED, 0]);
+    let start = out.len();
+    write(out);
+    match out.len() - start {
+        length @ ..0x80 => out[start - 1] = length as u8,
+        length => widen(out, start - 1, length),
+    }
+}
+
+#[cold]
+fn widen(out: &mut Vec<u8>, at: usize, length: usize) {
+    let mut varint = Vec::new();
+    encode_varint(length as u64, &mut varint);
+    out.splice(at..=at, varint);
+}
