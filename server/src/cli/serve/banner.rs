@@ -1,7 +1,7 @@
 //! What `weirgate serve` prints once it takes calls.
 
 use crate::{
-    cli::{ask::DEFAULT_ADDR, counted},
+    cli::{ask::DEFAULT_ADDR, counted, shell_word},
     rules::{DEFAULT_DOMAIN, RuleSet},
     serve::{Address, Server, Tls},
     store::RedisAddress,
@@ -42,8 +42,4 @@ impl Banner {
             http[0],
         )
     }
-}
-
-fn shell_word(text: &str) -> String {
-    shlex::try_quote(text).unwrap_or_default().into_owned()
 }
