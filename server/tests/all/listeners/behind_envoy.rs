@@ -18,8 +18,10 @@ use crate::{
 const API: &str = "type.googleapis.com/envoy.extensions";
 /// Failing open would hide a failed check from the test.
 const STRICT: &str = "timeout: 60s, failure_mode_deny: true,";
+/// Envoy would otherwise take up to a second to tell its workers what a check found.
 const HEALTH_CHECKS: &str = "health_checks: [{grpc_health_check: {}, timeout: 60s, interval: 0.05s,
-    no_traffic_interval: 0.05s, unhealthy_threshold: 1, healthy_threshold: 1}],";
+    no_traffic_interval: 0.05s, unhealthy_threshold: 1, healthy_threshold: 1}],
+    common_lb_config: {update_merge_window: 0s},";
 
 /// Every request is for the same key. `filter` and `cluster` are further fields, each ending in a comma.
 fn envoy(name: &str, servers: &[&Listening], filter: &str, cluster: &str) -> Envoy {
