@@ -40,6 +40,9 @@ pub fn start_logging(format: LogFormat, level: LevelFilter) -> WorkerGuard {
     };
     // Libraries' debug logs would show callers' values.
     let targets = Targets::new().with_target("weirgate", level).with_default(level.min(LevelFilter::WARN));
+    // Operators' changes are few, and must be on record where only warnings are logged.
+    let changes = if level == LevelFilter::OFF { level } else { level.max(LevelFilter::INFO) };
+    let targets = targets.with_target("weirgate::api::admin", changes);
     tracing_subscriber::registry().with(layer).with(targets).init();
     guard
 }

@@ -1,6 +1,6 @@
 //! The docs, held to the product.
 
-use std::fs;
+use std::{fs, path::PathBuf};
 
 use serde_json::Value;
 use weirgate::rules::json_schema;
@@ -16,10 +16,14 @@ fn read(path: &str) -> String {
     fs::read_to_string(repository(path)).unwrap()
 }
 
-fn pages() -> Vec<String> {
+fn page_paths() -> impl Iterator<Item = PathBuf> {
     let paths = fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path());
     let paths = paths.filter(|path| path.extension().is_some_and(|ending| ending == "md"));
-    paths.chain([repository("README.md")]).map(|path| fs::read_to_string(path).unwrap()).collect()
+    paths.chain([repository("README.md")])
+}
+
+fn pages() -> Vec<String> {
+    page_paths().map(|path| fs::read_to_string(path).unwrap()).collect()
 }
 
 /// Every YAML block in the docs is a whole rules file.
@@ -77,4 +81,22 @@ fn every_field_flag_and_metric_is_documented() {
     assert!(names.len() > 20);
     let missing: Vec<_> = names.iter().filter(|name| !manual.contains(&format!("`{name}"))).collect();
     assert!(missing.is_empty(), "{missing:?}");
+}
+
+#[test]
+fn every_link_leads_somewhere() {
+    let anchor = |heading: &str| -> String {
+        let kept = heading.trim_start_matches('#').trim().chars().filter(|c| c.is_alphanumeric() || " -_".contains(*c));
+        kept.collect::<String>().to_lowercase().replace(' ', "-")
+    };
+    for page in page_paths().chain([repository("CHANGELOG.md")]) {
+        for rest in fs::read_to_string(&page).unwrap().split("](").skip(1).filter(|rest| !rest.starts_with("http")) {
+            let link = rest.split(')').next().unwrap();
+            let (file, heading) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name("").join(file) };
+            let has_heading = |text: String| text.lines().any(|line| line.starts_with('#') && anchor(line) == heading);
+            let is_there = target.exists() && (heading.is_empty() || fs::read_to_string(target).is_ok_and(has_heading));
+            assert!(is_there, "{link} in {}", page.display());
+        }
+    }
 }
