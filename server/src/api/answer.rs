@@ -4,7 +4,11 @@ use prost::{Message, encoding::encode_varint};
 use weirgate_proto::v1;
 
 use super::{duration, headers};
-use crate::{engine::Decision, limit::Wait};
+use crate::{
+    engine::Decision,
+    limit::{Algorithm, Wait},
+    rules::PERMIT,
+};
 
 /// Field numbers, in `Decision` and in an entry of a map.
 const RULE: u8 = 2;
@@ -14,12 +18,13 @@ const ENTRY_VALUE: u8 = 2;
 
 pub struct Answer<'a> {
     /// It lacks the rule's name and the headers. Copying those into a message would cost as much as deciding does.
-    pub figures: v1::Decision,
+    figures: v1::Decision,
     rule: &'a str,
     decision: &'a Decision<'a>,
 }
 
 impl<'a> Answer<'a> {
+    #[inline(always)]
     pub fn new(decision: &'a Decision) -> Self {
         let mut figures = v1::Decision {
             allowed: decision.allowed(),
@@ -42,6 +47,19 @@ impl<'a> Answer<'a> {
         Self { figures, rule: tightest.map_or("", |ruling| &ruling.rule.name), decision }
     }
 
+    /// With the permit, if the call took one.
+    #[inline(always)]
+    pub fn to(request: &v1::ShouldRateLimitRequest, decision: &'a Decision) -> Self {
+        let mut this = Self::new(decision);
+        if decision.took_permit() {
+            let permits = decision.rulings.iter().filter(|ruling| ruling.algorithm == Algorithm::Concurrency);
+            let name = decision.new_permit.as_ref().or(request.attributes.get(PERMIT));
+            this.figures.permit_ttl = permits.map(|ruling| ruling.rate.period.micros()).min().and_then(duration);
+            this.figures.permit = name.cloned().unwrap_or_default();
+        }
+        this
+    }
+
     pub fn into_message(self) -> v1::Decision {
         let mut message = v1::Decision { rule: self.rule.to_owned(), ..self.figures };
         headers::render(self.decision, |name, value| drop(message.headers.insert(name.into(), value.into())));
@@ -52,15 +70,21 @@ impl<'a> Answer<'a> {
     pub fn encode(&self, out: &mut Vec<u8>) {
         self.figures.encode_raw(out);
         text(RULE, self.rule, out);
-        headers::render(self.decision, |name, value| {
-            nested(HEADERS, out, |out| {
-                text(ENTRY_KEY, name, out);
-                text(ENTRY_VALUE, value, out);
-            });
-        });
+        encode_headers(HEADERS, self.decision, out);
     }
 }
 
+/// An entry of a map and Envoy's `HeaderValue` are alike on the wire.
+pub fn encode_headers(field: u8, decision: &Decision, out: &mut Vec<u8>) {
+    headers::render(decision, |name, value| {
+        nested(field, out, |out| {
+            text(ENTRY_KEY, name, out);
+            text(ENTRY_VALUE, value, out);
+        });
+    });
+}
+
+#[inline(always)]
 fn text(field: u8, text: &str, out: &mut Vec<u8>) {
     nested(field, out, |out| out.extend_from_slice(text.as_bytes()));
 }

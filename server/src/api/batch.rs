@@ -1,18 +1,18 @@
 //! `ShouldRateLimitBatch`: independent calls in one message.
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 use prost::Message;
-use tokio::task::coop::consume_budget;
+use tokio::task::yield_now;
 use tonic::Status;
-use weirgate_proto::v1::CallError;
+use weirgate_proto::v1::{CallError, ShouldRateLimitRequest};
 
 use super::{
     ANSWER_BYTES, Frame,
     answer::{Answer, nested},
-    decode, native, outline,
+    decode, malformed, native, outline,
 };
 use crate::engine::{Engine, Policy};
 
@@ -20,6 +20,10 @@ use crate::engine::{Engine, Policy};
 const ANSWERS: u8 = 1;
 const DECISION: u8 = 1;
 const ERROR: u8 = 2;
+/// Enough calls for their cache misses to overlap, and few enough to lock little of the memory store.
+const TOGETHER: usize = 16;
+/// After this many, a long batch lets the worker's other calls have their turn.
+const CHUNKS_IN_TURN: usize = 16;
 
 /// A `BatchRequest` whose calls are still encoded, so that a bad one fails alone.
 #[derive(Message)]
@@ -35,30 +39,73 @@ pub async fn should_rate_limit(engine: &Engine, message: Bytes, patience: Option
     outline::TooMany::Calls.check(calls.len())?;
     let (policy, mut response) = (&engine.policy(), Frame::new(calls.len() * ANSWER_BYTES));
     if engine.has_redis() {
-        let apart = |call| async move {
-            let mut out = Vec::with_capacity(ANSWER_BYTES);
-            answer(engine, policy, call, patience, &mut out).await;
+        let apart = async |call| {
+            let (mut request, mut out) = (ShouldRateLimitRequest::default(), Vec::with_capacity(ANSWER_BYTES));
+            let ask = async {
+                read(call, &mut request)?;
+                native::ask(engine, policy, &request, patience, |answer| write(Ok(&answer), &mut out)).await
+            };
+            if let Err(status) = ask.await {
+                write(Err(&status), &mut out);
+            }
             out
         };
         join_all(calls.iter().map(apart)).await.iter().for_each(|out| response.0.extend_from_slice(out));
     } else {
-        for call in &calls {
-            answer(engine, policy, call, patience, &mut response.0).await;
+        let mut requests = vec![ShouldRateLimitRequest::default(); calls.len().min(TOGETHER)];
+        for (index, calls) in calls.chunks(TOGETHER).enumerate() {
+            if index % CHUNKS_IN_TURN == CHUNKS_IN_TURN - 1 {
+                yield_now().await;
+            }
+            answer_together(engine, policy, calls, &mut requests, &mut response.0);
         }
     }
     Ok(response.finish())
 }
 
-async fn answer(engine: &Engine, policy: &Policy, call: &Bytes, patience: Option<Duration>, out: &mut Vec<u8>) {
-    // A long batch lets the worker's other calls have their turn.
-    consume_budget().await;
-    let ask = async {
-        outline::check_native(call)?;
-        let reply = |answer: Answer| nested(ANSWERS, out, |out| nested(DECISION, out, |out| answer.encode(out)));
-        native::ask(engine, policy, &decode(&call[..])?, patience, reply).await
+/// `requests` only lend their buffers.
+fn answer_together(
+    engine: &Engine,
+    policy: &Policy,
+    calls: &[Bytes],
+    requests: &mut [ShouldRateLimitRequest],
+    out: &mut Vec<u8>,
+) {
+    let (mut valid, mut questions) = (Vec::with_capacity(calls.len()), Vec::with_capacity(calls.len()));
+    let flush = |valid: &[_], questions: &[_], out: &mut Vec<u8>| {
+        engine.decide_together(policy, questions, |index, decision| match decision {
+            Ok(decision) => write(Ok(&Answer::to(valid[index], decision)), out),
+            Err(error) => write(Err(&error.into()), out),
+        });
     };
-    if let Err(status) = ask.await {
-        let error = CallError { code: status.code().into(), message: status.message().into() };
-        nested(ANSWERS, out, |out| nested(ERROR, out, |out| error.encode_raw(out)));
+    for (call, request) in calls.iter().zip(requests) {
+        let (read, request) = (read(call, request), &*request);
+        match read.and_then(|()| native::question(request)) {
+            Ok(question) => {
+                valid.push(request);
+                questions.push((&*request.domain, question));
+            }
+            Err(status) => {
+                flush(&mem::take(&mut valid), &mem::take(&mut questions), out);
+                write(Err(&status), out);
+            }
+        }
     }
+    flush(&valid, &questions, out);
+}
+
+fn read(call: &Bytes, request: &mut ShouldRateLimitRequest) -> Result<(), Status> {
+    outline::check_native(call)?;
+    request.clear();
+    request.merge(&call[..]).map_err(malformed)
+}
+
+fn write(answer: Result<&Answer, &Status>, out: &mut Vec<u8>) {
+    nested(ANSWERS, out, |out| match answer {
+        Ok(answer) => nested(DECISION, out, |out| answer.encode(out)),
+        Err(status) => {
+            let error = CallError { code: status.code().into(), message: status.message().into() };
+            nested(ERROR, out, |out| error.encode_raw(out));
+        }
+    });
 }

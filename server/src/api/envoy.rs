@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
+use prost::Message;
 use prost_types::{Struct, Value};
 use tonic::Status;
 use weirgate_proto::envoy::{
@@ -10,7 +12,7 @@ use weirgate_proto::envoy::{
     rate_limit_response::{Code, DescriptorStatus, RateLimit},
 };
 
-use super::{duration, headers, outline::TooMany, reference};
+use super::{ANSWER_BYTES, answer, duration, frame_with, headers, outline::TooMany, reference};
 use crate::{
     engine::{DecideError, Decision, Engine, Policy, Ruling},
     limit::{Algorithm, Period, Rate, SECOND, Unit},
@@ -32,19 +34,45 @@ pub async fn should_rate_limit(
     request: &RateLimitRequest,
     patience: Option<Duration>,
 ) -> Result<RateLimitResponse, Status> {
+    let with_headers = |mut response: RateLimitResponse, decision: &Decision| {
+        let headers = &mut response.response_headers_to_add;
+        headers::render(decision, |key, value| headers.push(HeaderValue { key: key.into(), value: value.into() }));
+        response
+    };
+    ask(engine, request, patience, with_headers).await
+}
+
+/// The same message as `should_rate_limit` gives, without copying the headers into it.
+pub(super) fn framed(response: RateLimitResponse, decision: &Decision) -> Bytes {
+    const RESPONSE_HEADERS: u8 = 3;
+    frame_with(ANSWER_BYTES + response.raw_body.len(), |out| {
+        response.encode_raw(out);
+        answer::encode_headers(RESPONSE_HEADERS, decision, out);
+    })
+}
+
+/// `reply` gets a response, and the decision whose headers it still lacks.
+pub(super) async fn ask<Reply>(
+    engine: &Engine,
+    request: &RateLimitRequest,
+    patience: Option<Duration>,
+    reply: impl FnOnce(RateLimitResponse, &Decision) -> Reply,
+) -> Result<Reply, Status> {
     let policy = engine.policy();
-    if let Some(settings) = policy.rules().reference_settings(&request.domain) {
-        return reference::should_rate_limit(engine, &policy, settings, request, patience).await;
+    let whole = if let Some(settings) = policy.rules().reference_settings(&request.domain) {
+        reference::should_rate_limit(engine, &policy, settings, request, patience).await?
     } else if let Some(refusal) = screen(request)? {
-        return Ok(refusal);
-    }
-    let call = call(engine, &policy, request, intent);
-    match engine.decide(&policy, &request.domain, &call, patience).await {
-        Ok(decision) => Ok(describe(&decision, call.parts.len())),
-        Err(DecideError::UnknownDomain) => Ok(describe(&Decision::default(), call.parts.len())),
-        Err(DecideError::TooManyMatches(error)) => Ok(refusal(&error.to_string())),
-        Err(error) => Err(error.into()),
-    }
+        refusal
+    } else {
+        let call = call(engine, &policy, request, intent);
+        match engine.decide(&policy, &request.domain, &call, patience).await {
+            Ok(decision) => return Ok(reply(describe(&decision, call.parts.len()), &decision)),
+            Err(DecideError::UnknownDomain) => describe(&Decision::default(), call.parts.len()),
+            Err(DecideError::TooManyMatches(error)) => refusal(&error.to_string()),
+            Err(error) => return Err(error.into()),
+        }
+    };
+    Ok(reply(whole, &Decision::default()))
 }
 
 /// The answer to a request that is too large to decide, if it is.
@@ -116,12 +144,8 @@ fn describe(decision: &Decision, descriptors: usize) -> RateLimitResponse {
     let mut response = RateLimitResponse {
         overall_code: Code::Ok.into(),
         statuses: (0..descriptors).map(|part| tightest(part).map_or_else(unlimited, status)).collect(),
-        response_headers_to_add: Vec::with_capacity(8),
         ..RateLimitResponse::default()
     };
-    headers::render(decision, |key, value| {
-        response.response_headers_to_add.push(HeaderValue { key: key.into(), value: value.into() })
-    });
     let mut metadata = Struct::default();
     if let Some((body, ruling)) = headers::denial_body(decision).and_then(|body| Some((body, decision.tightest()?))) {
         deny(&mut response, body);

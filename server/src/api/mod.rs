@@ -67,7 +67,7 @@ impl Method {
             return self.refuse(&too_many.to_string());
         }
         Ok(match self {
-            Self::Envoy => frame(&envoy::should_rate_limit(engine, &decode(message)?, patience).await?),
+            Self::Envoy => envoy::ask(engine, &decode(message)?, patience, envoy::framed).await?,
             Self::ShouldRateLimit => {
                 let reply = |answer: Answer| frame_with(ANSWER_BYTES, |out| answer.encode(out));
                 native::ask(engine, &engine.policy(), &decode(message)?, patience, reply).await?
@@ -87,7 +87,11 @@ impl Method {
 }
 
 fn decode<Request: Message + Default>(message: impl Buf) -> Result<Request, Status> {
-    Request::decode(message).map_err(|error| Status::invalid_argument(error.to_string()))
+    Request::decode(message).map_err(malformed)
+}
+
+fn malformed(error: prost::DecodeError) -> Status {
+    Status::invalid_argument(error.to_string())
 }
 
 pub fn frame(message: &impl Message) -> Bytes {

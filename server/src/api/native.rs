@@ -5,10 +5,10 @@ use std::{collections::BTreeMap, time::Duration};
 use tonic::Status;
 use weirgate_proto::v1::{self, AdjustRequest, PermitRequest, ReleaseResponse, RenewResponse, ShouldRateLimitRequest};
 
-use super::{answer::Answer, duration, outline::TooMany};
+use super::{answer::Answer, outline::TooMany};
 use crate::{
     engine::{Engine, Policy},
-    limit::{Algorithm, Micros},
+    limit::Micros,
     rules::{Call, Intent, PERMIT},
 };
 
@@ -30,19 +30,17 @@ pub(super) async fn ask<Reply>(
     patience: Option<Duration>,
     reply: impl FnOnce(Answer) -> Reply,
 ) -> Result<Reply, Status> {
+    let decision = engine.decide(policy, &request.domain, &question(request)?, patience).await?;
+    Ok(reply(Answer::to(request, &decision)))
+}
+
+#[inline(always)]
+pub(super) fn question(request: &ShouldRateLimitRequest) -> Result<Call<'_>, Status> {
     let mut call = call(&request.key, "", &request.attributes, Intent::Spend(request.cost.unwrap_or(1)))?;
     let max_delay = Duration::try_from(request.max_delay.unwrap_or_default())
         .map_err(|_| Status::invalid_argument("max_delay must not be negative"))?;
     call.max_delay = max_delay.as_micros().try_into().unwrap_or(Micros::MAX);
-    let decision = engine.decide(policy, &request.domain, &call, patience).await?;
-    let mut answer = Answer::new(&decision);
-    if decision.took_permit() {
-        let permits = decision.rulings.iter().filter(|ruling| ruling.algorithm == Algorithm::Concurrency);
-        answer.figures.permit_ttl = permits.map(|ruling| ruling.rate.period.micros()).min().and_then(duration);
-        answer.figures.permit =
-            decision.new_permit.as_ref().or(request.attributes.get(PERMIT)).cloned().unwrap_or_default();
-    }
-    Ok(reply(answer))
+    Ok(call)
 }
 
 pub async fn adjust(
@@ -86,6 +84,7 @@ fn permit_call(request: &PermitRequest, intent: Intent) -> Result<Call<'_>, Stat
 }
 
 /// `key` and `permit` are the attributes of those names, and absent if empty.
+#[inline(always)]
 fn call<'a>(key: &'a str, permit: &'a str, attributes: &'a Attributes, intent: Intent) -> Result<Call<'a>, Status> {
     if key.is_empty() && permit.is_empty() && attributes.is_empty() {
         return Err(Status::invalid_argument("the call has no key and no attributes"));

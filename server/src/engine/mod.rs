@@ -3,6 +3,7 @@
 mod decision;
 mod examine;
 mod fallback;
+mod latency;
 mod overrides;
 mod policy;
 mod shared;
@@ -20,7 +21,7 @@ use std::{
 
 use crate::{
     limit::{self, Verdict},
-    rules::{Call, Charge, TooManyMatches, permit_digest},
+    rules::{Call, Charge, Domain, Selection, TooManyMatches, overrides::Block, permit_digest},
     store::{Check, Clock, Outcome, RedisStore, StoreError},
 };
 pub use decision::{Decision, Ruling, fingerprint};
@@ -32,7 +33,7 @@ use shortcuts::Shortcuts;
 pub use telemetry::HISTOGRAM_BUCKETS;
 use top::Tracker;
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum DecideError {
     #[error("unknown domain")]
     UnknownDomain,
@@ -40,6 +41,16 @@ pub enum DecideError {
     TooManyMatches(#[from] TooManyMatches),
     #[error(transparent)]
     Store(#[from] StoreError),
+}
+
+/// A call that is ready for the store.
+struct Pending<'a> {
+    domain: &'a Domain,
+    selection: Selection<'a>,
+    block: Option<Box<Block<'a>>>,
+    new_permit: Option<String>,
+    /// One for each charge.
+    checks: Vec<Check>,
 }
 
 /// One for each worker.
@@ -77,40 +88,78 @@ impl Engine {
         patience: Option<Duration>,
     ) -> Result<Decision<'a>, DecideError> {
         let started = Instant::now();
-        let Shared { memory, clock, telemetry, .. } = &*self.shared;
+        let mut pending = self.prepare(policy, domain, call)?;
+        let Pending { selection, checks, .. } = &pending;
+        let outcome = match &self.redis {
+            _ if checks.is_empty() => Ok(Outcome::default()),
+            Some(redis) => self.shortcuts.run(redis, &self.shared.refunds, &selection.charges, checks, patience).await,
+            None => Ok(self.shared.memory.run(checks)),
+        };
+        let decision = self.conclude(policy, call, &mut pending, outcome.as_ref().map_err(|error| *error))?;
+        policy.latency.record(started.elapsed(), 1);
+        Ok(decision)
+    }
+
+    /// Decides a few independent calls, for an engine without Redis. `answer` gets each in order, with its place.
+    ///
+    /// Much of a decision's time goes in waiting for its counter to come from main memory. Together, they wait once.
+    pub fn decide_together<'a>(
+        &self,
+        policy: &'a Policy,
+        calls: &[(&str, Call)],
+        mut answer: impl FnMut(usize, Result<&Decision<'a>, DecideError>),
+    ) {
+        let (started, mut decided) = (Instant::now(), 0);
+        let mut prepared: Vec<_> = calls.iter().map(|(domain, call)| self.prepare(policy, domain, call)).collect();
+        let checks: Vec<_> = prepared.iter().map(|each| each.as_ref().map_or(&[][..], |it| &it.checks)).collect();
+        let outcomes = self.shared.memory.run_all(&checks);
+        for (index, ((pending, outcome), (_, call))) in prepared.iter_mut().zip(&outcomes).zip(calls).enumerate() {
+            let decision =
+                pending.as_mut().map_err(|error| *error).and_then(|it| self.conclude(policy, call, it, Ok(outcome)));
+            decided += u64::from(decision.is_ok());
+            answer(index, decision.as_ref().map_err(|error| *error));
+        }
+        policy.latency.record(started.elapsed(), decided);
+    }
+
+    #[inline(always)]
+    fn prepare<'a>(&self, policy: &'a Policy, domain: &str, call: &Call) -> Result<Pending<'a>, DecideError> {
         let Some(domain) = policy.rules.domain(domain) else {
-            telemetry.unknown_domain(domain);
+            self.shared.telemetry.unknown_domain(domain);
             return Err(DecideError::UnknownDomain);
         };
-        let tallies = &policy.tallies[domain.id];
         let mut selection = domain.select(call)?;
         let block = self.shared.apply_overrides(domain, call, &mut selection);
-        let charges = &mut selection.charges[..];
-        let mut decision = Decision { new_permit: name_permits(charges), ..Decision::default() };
-        if !charges.is_empty() {
-            let mut checks = checks(charges, clock);
-            let outcome = match &self.redis {
-                Some(redis) => self.shortcuts.run(redis, &self.shared.refunds, charges, &checks, patience).await,
-                None => Ok(memory.run(&checks)),
-            };
-            match outcome {
-                Ok(outcome) => decision.add_verdicts(verdicts(charges, &checks, &outcome)),
-                Err(error) => {
-                    tallies.degraded(charges);
-                    let instances = self.redis.as_ref().map_or(1, RedisStore::instances);
-                    let stood_in = fallback::decide(&mut decision, charges, &mut checks, memory, error, instances);
-                    // An error would let a blocked call through a gateway.
-                    stood_in.or_else(|error| block.as_ref().map(drop).ok_or(error))?;
-                }
+        let new_permit = name_permits(&mut selection.charges);
+        Ok(Pending { domain, checks: checks(&selection.charges, &self.shared.clock), selection, block, new_permit })
+    }
+
+    #[inline(always)]
+    fn conclude<'a>(
+        &self,
+        policy: &Policy,
+        call: &Call,
+        Pending { domain, selection, block, new_permit, checks }: &mut Pending<'a>,
+        outcome: Result<&Outcome, StoreError>,
+    ) -> Result<Decision<'a>, DecideError> {
+        let (tallies, charges) = (&policy.tallies[domain.id], &selection.charges);
+        let mut decision = Decision { new_permit: new_permit.take(), ..Decision::default() };
+        match outcome {
+            Ok(outcome) => decision.add_verdicts(verdicts(charges, checks, outcome)),
+            Err(error) => {
+                tallies.degraded(charges);
+                let (memory, instances) = (&self.shared.memory, self.redis.as_ref().map_or(1, RedisStore::instances));
+                let stood_in = fallback::decide(&mut decision, charges, checks, memory, error, instances);
+                // An error would let a blocked call through a gateway.
+                stood_in.or_else(|error| block.as_ref().map(drop).ok_or(error))?;
             }
         }
-        if let Some(block) = &block {
+        if let Some(block) = block {
             decision.add_block(block);
         }
-        tallies.record(domain, &selection, &decision, call.asks());
+        tallies.record(domain, selection, &decision, call.asks());
         trace::record(&domain.name, &decision);
-        self.top.observe(domain, call, &selection, &decision);
-        telemetry.decided(started.elapsed());
+        self.top.observe(domain, call, selection, &decision);
         Ok(decision)
     }
 

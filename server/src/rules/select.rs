@@ -14,7 +14,7 @@ use crate::limit::{Algorithm, Demand, Effect, Key, Quota};
 /// The most pairs of a rule and a part that one call may make. It bounds the time for which a call holds the store.
 pub const MAX_MATCHES: usize = 4096;
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the call matches rules more than {MAX_MATCHES} times")]
 pub struct TooManyMatches;
 
@@ -60,7 +60,7 @@ impl Domain {
             }
             // One caller's rate must not replace that of a counter which all callers share, unless it can mean no other.
             let rate_is_per_caller = part.rate.is_some() && rules.iter().any(|rule| !rule.per.is_empty());
-            for rule in rules {
+            for &rule in &rules {
                 let Some(demand) = rule.demand(part.intent, view.permit(), call) else { continue };
                 let mut rate = part.rate.filter(|_| !rule.takes_permits());
                 rate.take_if(|_| rate_is_per_caller && rule.per.is_empty());
@@ -84,17 +84,19 @@ impl Domain {
         Ok(selection)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn applying(&self, view: &View) -> SmallVec<[&Rule; 8]> {
         let mut rules = SmallVec::new();
         self.applicable.visit(view.facts(), &mut |ids| {
             let applying = ids.iter().map(|&id| &self.rules[id as usize]);
-            rules.extend(applying.filter(|rule| rule.per.is_empty() || view.carries_any(&rule.per)));
+            applying
+                .filter(|rule| rule.per.is_empty() || view.carries_any(&rule.per))
+                .for_each(|rule| rules.push(rule));
         });
         rules
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn charge<'a>(
         &self,
         rule: &'a Rule,

@@ -9,10 +9,12 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
 };
 
-use h2::server::Connection;
+use futures_util::future::BoxFuture;
+use h2::{RecvStream, server::SendResponse};
+use http::Request;
 use opentelemetry::trace::FutureExt;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
@@ -58,10 +60,18 @@ pub async fn serve_connection(stream: Box<dyn Stream>, services: Arc<Services>) 
         let serve = poll_fn(|context| {
             let is_busy = services.unstarted_calls.load(Relaxed) > MAX_UNSTARTED_CALLS;
             ration.store(if is_busy { 0 } else { TURN_BYTES }, Relaxed);
-            match poll_calls(&mut connection, &link, context) {
-                Poll::Pending if !share.fits(context.waker()) => Poll::Ready(None),
-                ended => ended.map(Some),
+            // Each accept also writes what is ready, so no call starts until all are accepted. Their replies then share a write.
+            let mut arrived = Vec::new();
+            while let Poll::Ready(next) = pin!(connection.accept()).poll(context) {
+                let Some(Ok(call)) = next else { return Poll::Ready(Some(next.transpose().map(drop))) };
+                arrived.push(call);
             }
+            if !share.fits(context.waker()) {
+                return Poll::Ready(None);
+            }
+            services.unstarted_calls.fetch_add(arrived.len(), Relaxed);
+            arrived.into_iter().for_each(|(request, respond)| dispatch(link.clone(), request, respond));
+            Poll::Pending
         });
         tokio::select! {
             biased;
@@ -83,22 +93,19 @@ pub async fn serve_connection(stream: Box<dyn Stream>, services: Arc<Services>) 
     anyhow::bail!(fault)
 }
 
-/// Starts the calls that have arrived, and writes the replies that are ready, until the connection ends.
-fn poll_calls(
-    connection: &mut Connection<Socket, Reply>,
-    link: &Arc<Link>,
-    context: &mut Context,
-) -> Poll<Result<(), h2::Error>> {
-    while let Some((request, respond)) = std::task::ready!(pin!(connection.accept()).poll(context)).transpose()? {
-        link.services.unstarted_calls.fetch_add(1, Relaxed);
-        match Method::at(request.uri().path()) {
-            Some(method) => {
-                let span = trace::start(&method.path()[1..], &request);
-                let call = unary::serve(link.clone(), method, request, respond);
-                drop(if let Some(span) = span { tokio::spawn(call.with_context(span)) } else { tokio::spawn(call) });
-            }
-            None => drop(tokio::spawn(standard::serve(link.clone(), request, respond))),
-        }
+fn dispatch(link: Arc<Link>, request: Request<RecvStream>, respond: SendResponse<Reply>) {
+    let Some(method) = Method::at(request.uri().path()) else {
+        return drop(tokio::spawn(standard::serve(link, request, respond)));
+    };
+    match trace::start(&method.path()[1..], &request) {
+        Some(span) => start(Box::pin(unary::serve(link, method, request, respond).with_context(span))),
+        None => start(Box::pin(unary::serve(link, method, request, respond))),
     }
-    Poll::Ready(Ok(()))
+}
+
+/// A call that needs no wait, as one on the memory store does not, is spared a task of its own.
+fn start(mut call: BoxFuture<'static, ()>) {
+    if call.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+        tokio::spawn(call);
+    }
 }

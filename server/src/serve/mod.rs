@@ -170,8 +170,15 @@ fn raise_open_file_limit() {
 }
 
 async fn sweep(shared: Arc<Shared>) {
+    const FEW_KEYS: usize = 10_000;
+    let mut keys_at_last_release = 0;
     loop {
-        shared.memory.sweep();
+        let keys = shared.memory.sweep();
+        // Tables that have grown or shrunk leave their old memory with the allocator, which would keep it while idle.
+        if keys.abs_diff(keys_at_last_release) > FEW_KEYS + keys / 16 {
+            keys_at_last_release = keys;
+            mimalloc::collect(true);
+        }
         sleep(UPKEEP_INTERVAL).await;
     }
 }

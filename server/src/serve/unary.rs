@@ -45,7 +45,6 @@ pub fn serve(
     request: Request<RecvStream>,
     respond: SendResponse<Reply>,
 ) -> impl Future<Output = ()> {
-    let arrived = Instant::now();
     // The last quarter of the caller's time is left for the failure policy's answer to reach it.
     let patience = request.headers().get(&GRPC_TIMEOUT).and_then(parse_timeout).map(|timeout| timeout / 4 * 3);
     let mut body = request.into_body();
@@ -53,10 +52,9 @@ pub fn serve(
         let services = &*link.services;
         services.unstarted_calls.fetch_sub(1, Relaxed);
         let mut message = Message::new(&services.large_messages);
-        let answer = match read_in_time(&link, &mut body, &mut message, arrived + STALL_TIMEOUT).await {
-            Ok(message) => {
-                let patience = patience.map(|patience| patience.saturating_sub(arrived.elapsed()));
-                method.call(&services.engine, message, patience).await
+        let answer = match read_in_time(&link, &mut body, &mut message).await {
+            Ok((message, waited)) => {
+                method.call(&services.engine, message, patience.map(|it| it.saturating_sub(waited))).await
             }
             Err(Unread::TooLarge(reason)) => method.refuse(reason),
             Err(Unread::Failed(status)) => Err(status),
@@ -82,19 +80,20 @@ fn parse_timeout(value: &HeaderValue) -> Option<Duration> {
     Some(unit * count)
 }
 
-/// A message that came with its headers, as nearly all do, needs no timer and is no part of the backlog.
+/// Also says how long it waited. A message that came with its headers, as nearly all do, needs no clock or timer, and is
+/// no part of the backlog.
 async fn read_in_time(
     link: &Link,
     body: &mut RecvStream,
     message: &mut Message<'_>,
-    deadline: Instant,
-) -> Result<Bytes, Unread> {
+) -> Result<(Bytes, Duration), Unread> {
     let mut reading = pin!(read(body, message));
     if let Some(read) = poll_immediate(&mut reading).await {
-        return read;
+        return Ok((read?, Duration::ZERO));
     }
-    let _waiting = link.wait(WAITING_CALL_BYTES);
-    timeout_at(deadline, reading).await.unwrap_or_else(|_| Err(Unread::Failed(late())))
+    let (_waiting, started) = (link.wait(WAITING_CALL_BYTES), Instant::now());
+    let read = timeout_at(started + STALL_TIMEOUT, reading).await.map_err(|_| Unread::Failed(late()))?;
+    Ok((read?, started.elapsed()))
 }
 
 pub fn late() -> Status {

@@ -17,7 +17,7 @@ pub struct Check {
     pub step: Step,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Outcome {
     pub now: Micros,
     /// One for each check, in order.

@@ -63,10 +63,11 @@ fn a_stalled_redis_does_not_cost_a_caller_its_deadline() {
 #[test]
 fn one_working_connection_is_enough() {
     let redis = Redis::start();
-    redis.run::<()>(&["CONFIG", "SET", "maxclients", "1"]);
+    // The heartbeat and the overrides may take one each.
+    redis.run::<()>(&["CONFIG", "SET", "maxclients", "3"]);
     let flags = ["--redis", &redis.url(), "--store-timeout", "60s", "--workers", "1"];
     let server = Server::start(&per_key("limit: 1000/hour"), &flags);
     server.wait_for_metric("weirgate_store_up", 1);
-    wait_until("the other lane to keep failing", || server.metric("weirgate_store_errors_total") >= 3.0);
+    wait_until("another lane to keep failing", || server.metric("weirgate_store_errors_total") >= 3.0);
     assert!(!server.ask("key=a").degraded);
 }

@@ -25,6 +25,7 @@ pub struct Observed {
 }
 
 impl Observed {
+    #[inline(always)]
     pub fn new(vocabulary: &Vocabulary, call: &Call) -> Self {
         let mut this = Self {
             entries: SmallVec::new(),
@@ -54,13 +55,20 @@ impl Observed {
         this
     }
 
+    #[inline(always)]
     pub fn view(&self, part: usize) -> View<'_> {
         let (entries, facts) = self.parts[part].clone();
         let mut view = View { observed: self, own: &self.entries[entries], facts: SmallVec::new(), permit: None };
-        let borrowed = self.shared_facts.iter().filter(|(_, attribute)| !view.carries_any(&[*attribute]));
-        view.facts = self.facts[facts].iter().chain(borrowed).map(|&(fact, _)| fact).collect();
-        view.facts.sort_unstable();
-        view.facts.dedup();
+        self.facts[facts].iter().for_each(|&(fact, _)| view.facts.push(fact));
+        for &(fact, attribute) in &self.shared_facts {
+            if !view.carries_any(&[attribute]) {
+                view.facts.push(fact);
+            }
+        }
+        if view.facts.len() > 1 {
+            view.facts.sort_unstable();
+            view.facts.dedup();
+        }
         view.permit = view.value(self.permit).and_then(Counted::permit);
         view
     }

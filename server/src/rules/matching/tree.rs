@@ -98,19 +98,27 @@ impl Tree {
         if !node.items.is_empty() {
             found(&node.items);
         }
-        let mut children = SmallVec::<[NodeId; 8]>::new();
         if node.has_edges {
-            facts
-                .iter()
-                .filter_map(|&fact| self.edges.get(&(id, fact)))
-                .for_each(|more| children.extend_from_slice(more));
-            // Two values of one list may both hold.
+            self.follow_edges(id, facts, found);
+        }
+        for &(fact, child) in &node.unless {
+            if facts.binary_search(&fact).is_err() {
+                self.visit_from(child, facts, found);
+            }
+        }
+    }
+
+    fn follow_edges(&self, id: NodeId, facts: &[Fact], found: &mut impl FnMut(&[u32])) {
+        let mut children = SmallVec::<[NodeId; 8]>::new();
+        for more in facts.iter().filter_map(|&fact| self.edges.get(&(id, fact))) {
+            more.iter().for_each(|&child| children.push(child));
+        }
+        // Two values of one list may both hold.
+        if children.len() > 1 {
             children.sort_unstable();
             children.dedup();
         }
-        children
-            .extend(node.unless.iter().filter(|(fact, _)| facts.binary_search(fact).is_err()).map(|&(_, child)| child));
-        for child in children {
+        for &child in &children {
             self.visit_from(child, facts, found);
         }
     }

@@ -1,26 +1,28 @@
 //! Counters in this process, shared by its workers and bounded in number.
 
+mod packed;
 mod shard;
-mod slots;
 
 use std::{
     hash::BuildHasher,
+    hint::black_box,
+    mem,
     sync::atomic::{AtomicUsize, Ordering},
 };
 
 use metrics::{Counter, Gauge, counter, gauge};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::{Check, Clock, Outcome};
-use crate::limit::{self, State};
+use crate::limit::{self, Key, Micros};
 use shard::Shard;
 
-/// Shards are locked whole while swept, so there are enough to keep each small.
-const MAX_SHARDS: usize = 1024;
+/// Shards are locked whole while swept, so there are enough to keep each small, but few enough to stay in the CPU's cache.
+const MAX_SHARDS: usize = 256;
 /// Fewer keys in a shard would leave eviction little choice.
 const MIN_SHARD_KEYS: usize = 4096;
-const SHARDS_PER_SWEEP: usize = 64;
+const SHARDS_PER_SWEEP: usize = 16;
 
 /// Most calls meet only a few rules, and then need no allocation.
 type Few<T> = SmallVec<[T; 3]>;
@@ -38,8 +40,12 @@ pub struct MemoryStore {
 impl MemoryStore {
     pub fn new(max_keys: usize, clock: Clock) -> Self {
         let count = (max_keys / MIN_SHARD_KEYS).clamp(1, MAX_SHARDS);
+        // The keys that `home` sends to the shards before this one.
+        let before = |shard: usize| {
+            (max_keys as u128 * (shard * (2 * count + shard)) as u128 / (3 * count * count) as u128) as usize
+        };
         Self {
-            shards: (0..count).map(|_| Mutex::new(Shard::new(max_keys / count))).collect(),
+            shards: (0..count).map(|shard| Mutex::new(Shard::new(before(shard + 1) - before(shard)))).collect(),
             hasher: Default::default(),
             clock,
             next_to_sweep: AtomicUsize::new(0),
@@ -52,21 +58,50 @@ impl MemoryStore {
     }
 
     pub fn run(&self, checks: &[Check]) -> Outcome {
-        let homes: Few<usize> =
-            checks.iter().map(|check| self.hasher.hash_one(check.key) as usize % self.shards.len()).collect();
+        let mut places: Few<_> = checks.iter().map(|check| self.home(check.key)).collect();
+        let mut shards = self.lock(&mut places);
+        self.run_locked(checks, &places, &mut shards, self.clock.now())
+    }
+
+    /// Runs several calls in order. Their counters are first touched in one loop, so that the cache misses overlap.
+    pub fn run_all(&self, calls: &[&[Check]]) -> Vec<Outcome> {
+        let checks = || calls.iter().copied().flatten();
+        let mut places = Vec::with_capacity(2 * calls.len());
+        places.extend(checks().map(|check| self.home(check.key)));
+        let (mut shards, now) = (self.lock(&mut places), self.clock.now());
+        black_box(checks().zip(&places).filter(|&(check, &place)| shards[place].holds(check.key)).count());
+        let mut rest = &places[..];
+        let run = |checks: &&[Check]| {
+            let places = rest.split_off(..checks.len()).expect("there is one for each check");
+            self.run_locked(checks, places, &mut shards, now)
+        };
+        calls.iter().map(run).collect()
+    }
+
+    /// The last shard gets twice the keys of the first. Equal tables would all double at once, and then all be half empty.
+    fn home(&self, key: Key) -> usize {
+        let share = f64::from(self.hasher.hash_one(key) as u32) / (1u64 << 32) as f64;
+        (((1.0 + 3.0 * share).sqrt() - 1.0) * self.shards.len() as f64) as usize
+    }
+
+    /// Locks these shards, and replaces each number with its place among the locks.
+    #[inline]
+    fn lock(&self, homes: &mut [usize]) -> Few<MutexGuard<'_, Shard>> {
         // Every call locks in the same order, so none can deadlock.
-        let mut order = homes.clone();
+        let mut order = Few::from_slice(homes);
         order.sort_unstable();
         order.dedup();
-        let mut locked: Few<_> = order.iter().map(|&home| self.shards[home].lock()).collect();
-        let lock_of = |home: &usize| order.partition_point(|other| other < home);
+        homes.iter_mut().for_each(|home| *home = order.partition_point(|other| other < home));
+        order.iter().map(|&home| self.shards[home].lock()).collect()
+    }
 
-        let now = self.clock.now();
-        let mut states: Few<State> =
-            checks.iter().zip(&homes).map(|(check, home)| locked[lock_of(home)].take(check.key)).collect();
+    /// `now` was read once the shards were locked.
+    fn run_locked(&self, checks: &[Check], places: &[usize], shards: &mut [MutexGuard<Shard>], now: Micros) -> Outcome {
+        let mut states = Few::new();
+        checks.iter().zip(places).for_each(|(check, &place)| states.push(shards[place].take(check.key)));
         let readings = limit::run(checks.iter().map(|check| &check.step), &mut states, now);
-        for (((check, home), state), reading) in checks.iter().zip(&homes).zip(states).zip(&readings) {
-            if locked[lock_of(home)].put(check, state, reading, now) {
+        for (((check, &place), state), reading) in checks.iter().zip(places).zip(&mut states).zip(&readings) {
+            if shards[place].put(check, mem::take(state), reading, now) {
                 self.evictions.increment(1);
             }
         }

@@ -1,11 +1,11 @@
 //! A bounded table of counters, and the choice of which one to drop.
 
-use std::{hash::BuildHasher, mem};
+use std::hash::BuildHasher;
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
-use super::slots::Slots;
+use super::packed::Packed;
 use crate::{
     limit::{Gate, Key, Micros, Reading, State},
     store::Check,
@@ -15,24 +15,17 @@ use crate::{
 const SAMPLE: usize = 32;
 const FULL: u16 = 255;
 
+/// In this order, `holds` reads both of its ends, and so both cache lines if it spans two.
+#[repr(C)]
 struct Slot {
+    /// Its worth is how much a caller would gain if it were dropped: the share used, out of `FULL`, plus one for each
+    /// denial since it was last admitted. New keys therefore never outrank a caller who is being denied.
+    counter: Packed,
     key: Key,
-    state: State,
-}
-
-/// A hash table is up to half empty, so it holds only these six bytes, and the counters lie densely beside it.
-#[derive(Clone, Copy)]
-#[repr(Rust, packed(2))]
-struct Entry {
-    slot: u32,
-    /// How much a caller would gain if this were dropped: the share used, out of `FULL`, plus one for each denial
-    /// since it was last admitted. New keys therefore never outrank a caller who is being denied.
-    worth: u16,
 }
 
 pub struct Shard {
-    index: HashTable<Entry>,
-    slots: Slots<Slot>,
+    slots: HashTable<Slot>,
     hasher: RandomState,
     capacity: usize,
     /// No counter expires before this.
@@ -41,18 +34,23 @@ pub struct Shard {
 
 impl Shard {
     pub fn new(capacity: usize) -> Self {
-        let (index, slots, hasher) = (HashTable::new(), Slots::new(), RandomState::default());
-        Self { index, slots, hasher, capacity: capacity.min(u32::MAX as usize), earliest_expiry: Micros::MAX }
+        Self { slots: HashTable::new(), hasher: RandomState::default(), capacity, earliest_expiry: Micros::MAX }
     }
 
     pub fn len(&self) -> usize {
-        self.index.len()
+        self.slots.len()
+    }
+
+    pub fn holds(&self, key: Key) -> bool {
+        self.slots
+            .find(self.hasher.hash_one(key), |slot| slot.key == key)
+            .is_some_and(|slot| slot.counter.expires() > 0)
     }
 
     /// Lends out a counter's state until `put`.
     pub fn take(&mut self, key: Key) -> State {
-        let entry = self.index.find(self.hasher.hash_one(key), |entry| self.slots[entry.slot].key == key);
-        entry.map(|entry| mem::take(&mut self.slots[entry.slot].state)).unwrap_or_default()
+        let slot = self.slots.find_mut(self.hasher.hash_one(key), |slot| slot.key == key);
+        slot.map(|slot| slot.counter.lend()).unwrap_or_default()
     }
 
     /// Returns whether a live counter had to make room.
@@ -70,48 +68,33 @@ impl Shard {
             self.earliest_expiry = self.earliest_expiry.min(state.expires());
         }
         let hash = self.hasher.hash_one(key);
-        match self.index.find_mut(hash, |entry| self.slots[entry.slot].key == key) {
-            Some(entry) if is_live => (self.slots[entry.slot].state, entry.worth) = (state, worth(entry.worth)),
-            Some(&mut Entry { slot, .. }) => self.remove(slot),
-            None if is_live => {
+        match self.slots.find_entry(hash, |slot| slot.key == key) {
+            Ok(mut entry) if is_live => {
+                entry.get_mut().counter = Packed::new(state, worth(entry.get().counter.worth()))
+            }
+            Ok(entry) => drop(entry.remove()),
+            Err(_) if is_live => {
                 // The new counter always gets a place, or a full store would stop counting new callers.
-                let evicted = self.len() >= self.capacity && self.evict(now);
-                let entry = Entry { slot: self.slots.len(), worth: worth(FULL).min(FULL) };
-                self.slots.push(Slot { key, state });
-                self.index.insert_unique(hash, entry, |entry| self.hasher.hash_one(self.slots[entry.slot].key));
+                let evicted = self.slots.len() >= self.capacity && self.evict(now);
+                let slot = Slot { key, counter: Packed::new(state, worth(FULL).min(FULL)) };
+                self.slots.insert_unique(hash, slot, |slot| self.hasher.hash_one(slot.key));
                 return evicted;
             }
-            None => {}
+            Err(_) => {}
         }
         false
     }
 
-    /// The last counter moves into the gap.
-    fn remove(&mut self, slot: u32) {
-        if let Ok(entry) = self.index.find_entry(self.hasher.hash_one(self.slots[slot].key), |entry| entry.slot == slot)
-        {
-            entry.remove();
-        }
-        let Some(last) = self.slots.pop() else { return };
-        let last_slot = self.slots.len();
-        if let Some(entry) = self.index.find_mut(self.hasher.hash_one(last.key), |entry| entry.slot == last_slot) {
-            (entry.slot, self.slots[slot]) = (slot, last);
-        }
-    }
-
     fn evict(&mut self, now: Micros) -> bool {
-        let rank = |entry: &Entry| match &self.slots[entry.slot].state {
-            // It is lent out to this very call.
-            State::Empty => (true, u16::MAX),
-            state => (state.expires() > now, entry.worth),
+        let rank = |slot: &Slot| match &slot.counter {
+            Packed::Lent { .. } => (true, u16::MAX),
+            counter => (counter.expires() > now, counter.worth()),
         };
-        let first = fastrand::usize(..self.index.num_buckets());
-        let buckets = (first..self.index.num_buckets()).chain(0..first);
-        let sample = buckets.filter_map(|bucket| self.index.get_bucket(bucket)).take(SAMPLE);
-        let ranked = sample.map(|entry| (rank(entry), entry.slot));
-        let Some(((was_live, _), victim)) = ranked.min_by_key(|&(rank, _)| rank) else { return false };
-        self.remove(victim);
-        was_live
+        let first = fastrand::usize(..self.slots.num_buckets());
+        let buckets = (first..self.slots.num_buckets()).chain(0..first);
+        let sample = buckets.filter_map(|bucket| Some((rank(self.slots.get_bucket(bucket)?), bucket))).take(SAMPLE);
+        let Some(((was_live, _), victim)) = sample.min_by_key(|&(rank, _)| rank) else { return false };
+        self.slots.get_bucket_entry(victim).map(|entry| entry.remove()).is_ok() && was_live
     }
 
     pub fn sweep(&mut self, now: Micros) {
@@ -119,14 +102,15 @@ impl Shard {
             return;
         }
         self.earliest_expiry = Micros::MAX;
-        for slot in (0..self.slots.len()).rev() {
-            match self.slots[slot].state.expires() {
-                expires if expires > now => self.earliest_expiry = self.earliest_expiry.min(expires),
-                _ => self.remove(slot),
+        self.slots.retain(|slot| {
+            let expires = slot.counter.expires();
+            if expires > now {
+                self.earliest_expiry = self.earliest_expiry.min(expires);
             }
-        }
-        if self.len() < self.index.capacity() / 8 {
-            self.index.shrink_to(2 * self.len(), |entry| self.hasher.hash_one(self.slots[entry.slot].key));
+            expires > now
+        });
+        if self.slots.len() < self.slots.capacity() / 8 {
+            self.slots.shrink_to(2 * self.slots.len(), |slot| self.hasher.hash_one(slot.key));
         }
     }
 }
