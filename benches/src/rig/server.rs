@@ -84,7 +84,7 @@ impl Server {
             let variables = format!(
                 "HOST=127.0.0.1 GRPC_HOST=127.0.0.1 DEBUG_HOST=127.0.0.1 GRPC_PORT={} PORT={} DEBUG_PORT=0 \
                  WEIRGATE_ADMIN_ADDR=127.0.0.1:0 RUNTIME_ROOT=. RUNTIME_SUBDIRECTORY=app REDIS_SOCKET_TYPE=tcp REDIS_URL={} \
-                 USE_STATSD=false USE_PROMETHEUS=true PROMETHEUS_ADDR=127.0.0.1:0",
+                 LOG_LEVEL=error USE_STATSD=false USE_PROMETHEUS=true PROMETHEUS_ADDR=127.0.0.1:0",
                 addr.port(),
                 http.port(),
                 redis.trim_start_matches("redis://"),

@@ -18,11 +18,12 @@ use super::{Check, Clock, Outcome};
 use crate::limit::{self, Key, Micros};
 use shard::Shard;
 
-/// Shards are locked whole while swept, so there are enough to keep each small, but few enough to stay in the CPU's cache.
-const MAX_SHARDS: usize = 256;
+/// Shards are locked whole while swept, so there are enough to keep each small. With more, their locks would not stay in
+/// the CPU's cache, and the allocator would round their tables up by more.
+const MAX_SHARDS: usize = 128;
 /// Fewer keys in a shard would leave eviction little choice.
 const MIN_SHARD_KEYS: usize = 4096;
-const SHARDS_PER_SWEEP: usize = 16;
+const SHARDS_PER_SWEEP: usize = 8;
 
 /// Most calls meet only a few rules, and then need no allocation.
 type Few<T> = SmallVec<[T; 3]>;
