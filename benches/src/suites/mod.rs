@@ -4,7 +4,7 @@ mod cases;
 mod curves;
 mod side;
 
-use std::{num::NonZero, path::PathBuf};
+use std::{num::NonZero, path::PathBuf, thread, time::Duration};
 
 use anyhow::Context;
 use clap::{Args, ValueEnum};
@@ -134,6 +134,8 @@ impl Bench {
                 }
             };
             let (before, keys) = (size()?, stack.fill()?);
+            // The server gives back the memory of outgrown tables four times a second.
+            thread::sleep(Duration::from_secs(1));
             println!("| {} | {:.1} |", side.store.name(), (size()? - before) / keys);
         }
         println!();

@@ -171,6 +171,8 @@ fn raise_open_file_limit() {
 
 async fn sweep(shared: Arc<Shared>) {
     const FEW_KEYS: usize = 10_000;
+    // Huge pages stay in use, but a part of one may then be given back. By default only a whole one is.
+    mimalloc::option_set(mimalloc::sys::mi_option_allow_thp, 1);
     let mut keys_at_last_release = 0;
     loop {
         let keys = shared.memory.sweep();
