@@ -16,7 +16,7 @@ local PLAN = '>BBBI7BI7I7I7I7I7I7I7'
 local METERS = { 'bucket', 'fixed_window', 'sliding_window' }
 local PERMITS = 5
 -- Lua's `unpack` fails at 8,000 values.
-local MGET_KEYS = 4000
+local MOST_ARGUMENTS = 4000
 
 ---@type number
 local now = tonumber(ARGV[3]) or 0
@@ -48,9 +48,9 @@ end
 ---@type (string|false)[]
 local records = {}
 if has_records then
-  records = call('MGET', unpack(KEYS, 1, math.min(#KEYS, MGET_KEYS)))
-  for first = MGET_KEYS + 1, #KEYS, MGET_KEYS do
-    for offset, record in ipairs(call('MGET', unpack(KEYS, first, math.min(#KEYS, first + MGET_KEYS - 1)))) do
+  records = call('MGET', unpack(KEYS, 1, math.min(#KEYS, MOST_ARGUMENTS)))
+  for first = MOST_ARGUMENTS + 1, #KEYS, MOST_ARGUMENTS do
+    for offset, record in ipairs(call('MGET', unpack(KEYS, first, math.min(#KEYS, first + MOST_ARGUMENTS - 1)))) do
       records[first + offset - 1] = record
     end
   end
@@ -108,12 +108,19 @@ while at <= size do
   end
 end
 
-local deadline = require('common').deadline
-for key, expires in pairs(changed) do
-  if expires > 0 then
-    call('SET', KEYS[key], records[key], 'PXAT', deadline(expires))
-  else
-    call('DEL', KEYS[key])
+-- One MSET and a PEXPIREAT each cost less than a SET each. An expiry of 0 deletes its key.
+local deadline, names, written, length = require('common').deadline, KEYS, {}, 0
+for key = 1, #names do
+  if changed[key] then
+    written[length + 1], written[length + 2], length = names[key], records[key], length + 2
+  end
+end
+for first = 1, length, MOST_ARGUMENTS do
+  call('MSET', unpack(written, first, math.min(length, first + MOST_ARGUMENTS - 1)))
+end
+for key = 1, #names do
+  if changed[key] then
+    call('PEXPIREAT', names[key], deadline(changed[key]))
   end
 end
 return table.concat(reply)
