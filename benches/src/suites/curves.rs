@@ -94,6 +94,8 @@ impl Bench {
                 .y_label_area_size(45)
                 .build_cartesian_2d(xs.log_scale(), 0.0..1.25 * points().map(|point| point.1).fold(0.0, f64::max))?;
             let short = |x: &f64| match x {
+                // Over a narrow range every multiple gets a line, and their labels would overlap.
+                _ if !x.to_string().starts_with(['1', '3']) => String::new(),
                 1e6.. => format!("{}M", x / 1e6),
                 1e3.. => format!("{}k", x / 1e3),
                 _ => x.to_string(),
