@@ -49,8 +49,7 @@ fn spray(max_keys: u64) {
     let (idle, full) = (server.process.peak_bytes(), send(0..2 * max_keys));
     let sprayed = send(2 * max_keys..10 * max_keys);
     println!("peak resident bytes: {idle} idle, {full} when full, {sprayed} after the spray");
-    // Under churn the index doubles once.
-    assert!(sprayed - full < (full - idle) / 2 + (8 << 20));
+    assert!(sprayed - full < (full - idle) / 8 + (8 << 20));
     assert!(server.metric(EVICTIONS) >= 9.0 * max_keys as f64);
     assert!(server.metric("weirgate_memory_keys") <= max_keys as f64);
     assert!(!server.ask("key=abuser").allowed);

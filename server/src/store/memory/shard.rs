@@ -1,6 +1,6 @@
 //! A bounded table of counters, and the choice of which one to drop.
 
-use std::hash::BuildHasher;
+use std::{hash::BuildHasher, mem};
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
@@ -77,12 +77,25 @@ impl Shard {
                 // The new counter always gets a place, or a full store would stop counting new callers.
                 let evicted = self.slots.len() >= self.capacity && self.evict(now);
                 let slot = Slot { key, counter: Packed::new(state, worth(FULL).min(FULL)) };
+                if self.slots.len() == self.slots.capacity() {
+                    self.rebuild();
+                }
                 self.slots.insert_unique(hash, slot, |slot| self.hasher.hash_one(slot.key));
                 return evicted;
             }
             Err(_) => {}
         }
         false
+    }
+
+    /// Removals leave marks that take up room. The table itself would double for them, even with no more counters.
+    #[cold]
+    fn rebuild(&mut self) {
+        let roomier = HashTable::with_capacity(self.slots.len() + self.slots.len() / 16 + 1);
+        let hash = |slot: &Slot| self.hasher.hash_one(slot.key);
+        for slot in mem::replace(&mut self.slots, roomier) {
+            self.slots.insert_unique(hash(&slot), slot, hash);
+        }
     }
 
     fn evict(&mut self, now: Micros) -> bool {
@@ -112,5 +125,24 @@ impl Shard {
         if self.slots.len() < self.slots.capacity() / 8 {
             self.slots.shrink_to(2 * self.slots.len(), |slot| self.hasher.hash_one(slot.key));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::limit::{self, Effect, Meter, Step};
+
+    #[test]
+    fn a_full_table_does_not_grow_as_its_counters_are_replaced() {
+        let (meter, on_pass) = (Meter::FixedWindow { period: 1000, calendar: [0; 3] }, Effect::Add(1));
+        let step = Step { meter, gate: Gate::Open, on_pass, on_deny: Effect::None, shadow: false, permit: 0 };
+        let mut shard = Shard::new(800);
+        for key in (0..20_000).map(Key) {
+            let mut state = [shard.take(key)];
+            let reading = limit::run([&step].into_iter(), &mut state, 1)[0];
+            shard.put(&Check { key, step }, mem::take(&mut state[0]), &reading, 1);
+        }
+        assert_eq!((shard.len(), shard.slots.num_buckets()), (800, 1024));
     }
 }
