@@ -37,8 +37,10 @@ pub async fn should_rate_limit(engine: &Engine, message: Bytes, patience: Option
     outline::check_batch(&message)?;
     let Calls { calls } = decode(message)?;
     outline::TooMany::Calls.check(calls.len())?;
+    let turn = engine.take_turn(calls.len(), patience).await;
     let (policy, mut response) = (&engine.policy(), Frame::new(calls.len() * ANSWER_BYTES));
-    if engine.has_redis() {
+    if let Some(turn) = &turn {
+        let patience = Some(turn.patience);
         let apart = async |call| {
             let (mut request, mut out) = (ShouldRateLimitRequest::default(), Vec::with_capacity(ANSWER_BYTES));
             let ask = async {

@@ -22,7 +22,7 @@ use std::{
 use crate::{
     limit::{self, Verdict},
     rules::{Call, Charge, Domain, Selection, TooManyMatches, overrides::Block, permit_digest},
-    store::{Check, Clock, Outcome, RedisStore, StoreError},
+    store::{Check, Clock, Outcome, RedisStore, StoreError, Turn},
 };
 pub use decision::{Decision, Ruling, fingerprint};
 pub use examine::{Subject, Survey};
@@ -74,9 +74,9 @@ impl Engine {
         self.shared.policy()
     }
 
-    /// Without Redis, a decision never waits.
-    pub fn has_redis(&self) -> bool {
-        self.redis.is_some()
+    /// Waits until the store has room for a batch. `None` without Redis, where a decision never waits.
+    pub async fn take_turn(&self, calls: usize, patience: Option<Duration>) -> Option<Turn<'_>> {
+        Some(self.redis.as_ref()?.take_turn(calls, patience).await)
     }
 
     /// `patience` is how long the caller can wait for the store.

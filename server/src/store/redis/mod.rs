@@ -15,6 +15,7 @@ mod router;
 mod script;
 mod spanning;
 mod topology;
+mod turnstile;
 
 use std::{
     sync::{Arc, atomic::Ordering},
@@ -36,6 +37,8 @@ use meters::Meters;
 use node::Mode;
 use router::Router;
 use topology::Topology;
+pub use turnstile::Turn;
+use turnstile::Turnstile;
 
 /// Scripts in flight, so that Redis runs one while the worker answers another's calls and gathers the next. With only
 /// two, their replies tend to arrive together, and Redis and the worker then take turns at being idle.
@@ -63,6 +66,7 @@ struct Link {
 
 pub struct RedisStore {
     router: Arc<Router>,
+    batches: Turnstile,
     _following: AbortOnDropHandle<()>,
 }
 
@@ -72,7 +76,8 @@ impl RedisStore {
         let (topology, meters, health_changed) = (address.topology(), Meters::new(), Notify::new());
         let link = Link { address: address.clone(), topology, timeout, clock, meters, health_changed };
         let router = Arc::new(Router::new(link));
-        Self { _following: AbortOnDropHandle::new(tokio::spawn(router.clone().follow())), router }
+        let following = AbortOnDropHandle::new(tokio::spawn(router.clone().follow()));
+        Self { router, batches: Turnstile::new(), _following: following }
     }
 
     /// How many instances shared this Redis when it was last reached: 1 without a [`Heartbeat`].
@@ -80,10 +85,21 @@ impl RedisStore {
         self.router.link.address.instances.load(Ordering::Relaxed)
     }
 
+    fn longest_wait(&self, patience: Option<Duration>) -> Duration {
+        patience.unwrap_or(Duration::MAX).min(self.router.link.timeout)
+    }
+
+    /// To be held while a batch of this many calls is `run`. The wait for it counts as part of theirs.
+    pub async fn take_turn(&self, calls: usize, patience: Option<Duration>) -> Turn<'_> {
+        self.batches.enter(calls, self.longest_wait(patience)).await
+    }
+
     /// Waits for at most the store's timeout, or `patience` if that is shorter.
     pub async fn run(&self, checks: &[Check], patience: Option<Duration>) -> Result<Outcome, StoreError> {
-        let Self { router, .. } = self;
-        let deadline = Instant::now() + patience.unwrap_or(Duration::MAX).min(router.link.timeout);
+        if patience == Some(Duration::ZERO) {
+            return Err(StoreError::Timeout);
+        }
+        let (router, deadline) = (&self.router, Instant::now() + self.longest_wait(patience));
         if checks.windows(2).all(|pair| router.tag(&pair[0]) == router.tag(&pair[1])) {
             let delivered = timeout_at(deadline, router.deliver(checks, &[], Mode::Shared)).await;
             if let Some(outcome) = delivered.map_err(|_| StoreError::Timeout)?? {

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::store::{Check, Outcome};
 
-const MAX_QUEUED_CALLS: usize = 16_384;
+pub const MAX_QUEUED_CALLS: usize = 16_384;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {

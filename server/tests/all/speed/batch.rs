@@ -1,10 +1,16 @@
 //! `ShouldRateLimitBatch`.
 
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
 use prost::Message;
+use rustix::process::Signal;
+use tokio::task::unconstrained;
 use tonic::{Code, Status};
 use weirgate::api::{FRAME_PREFIX_BYTES, Method};
 use weirgate_proto::v1::{
-    BatchRequest, BatchResponse, Decision, MAX_BATCH_CALLS, ShouldRateLimitRequest, batch_answer::Answer,
+    BatchAnswer, BatchRequest, BatchResponse, Decision, MAX_BATCH_CALLS, ShouldRateLimitRequest, batch_answer::Answer,
 };
 
 use crate::support::{
@@ -30,6 +36,22 @@ fn send(server: &Server, calls: Vec<ShouldRateLimitRequest>) -> Result<Vec<Resul
     Ok(answers.collect())
 }
 
+fn all_at_once(
+    world: &World,
+    batches: impl IntoIterator<Item = Vec<ShouldRateLimitRequest>>,
+    patience: Option<Duration>,
+) -> Vec<Decision> {
+    let send = |calls| Method::Batch.call(&world.engine, BatchRequest { calls }.encode_to_vec().into(), patience);
+    // Every batch starts before the store's own tasks get a turn.
+    let framed = world.runtime.block_on(unconstrained(join_all(batches.into_iter().map(send))));
+    let decode = |framed: Result<Bytes, _>| BatchResponse::decode(&framed.unwrap()[FRAME_PREFIX_BYTES..]).unwrap();
+    let decision = |each: BatchAnswer| match each.answer.unwrap() {
+        Answer::Decision(decision) => decision,
+        Answer::Error(error) => panic!("{error:?}"),
+    };
+    framed.into_iter().flat_map(|framed| decode(framed).answers).map(decision).collect()
+}
+
 fn calls_are_independent_and_answered_in_order(store: Store) {
     let (server, _redis) = start(store, &per_key("limit: 10/hour"));
     let crowded = (0..2000).map(|name| format!("{name}=x ")).collect::<String>();
@@ -51,11 +73,8 @@ fn an_answer_of_any_length_is_the_message_that_prost_would_write() {
         let yaml = rules(&[&format!("name: {name}, per: key, limit: 1/hour, headers: both")]);
         let [direct, generated] = [(); 2].map(|()| World::new(Store::Memory, &yaml));
         let calls = vec![call("key=a", 1), call("key=a", 1), call("key=a", 9), call("other=a", 1)];
-        let wanted: Vec<_> = calls.iter().map(|call| Some(Answer::Decision(generated.decide(call)))).collect();
-        let request = BatchRequest { calls }.encode_to_vec().into();
-        let framed = direct.runtime.block_on(Method::Batch.call(&direct.engine, request, None)).unwrap();
-        let answers = BatchResponse::decode(&framed[FRAME_PREFIX_BYTES..]).unwrap().answers;
-        assert_eq!(answers.into_iter().map(|each| each.answer).collect::<Vec<_>>(), wanted);
+        let wanted: Vec<_> = calls.iter().map(|call| generated.decide(call)).collect();
+        assert_eq!(all_at_once(&direct, [calls], None), wanted);
     }
 }
 
@@ -67,4 +86,25 @@ fn a_full_batch_admits_exactly_the_limit(store: Store) {
     }
     let answers = send(&server, vec![call("key=a", 1); MAX_BATCH_CALLS]).unwrap();
     assert_eq!(answers.into_iter().filter(|answer| answer.as_ref().unwrap().allowed).count(), 300);
+}
+
+#[test]
+fn more_batched_calls_than_the_queue_holds_wait_for_a_healthy_redis() {
+    let world = World::new(Store::Redis, &per_key("limit: 18000/hour"));
+    let decisions = all_at_once(&world, vec![vec![call("key=a", 1); MAX_BATCH_CALLS]; 20], None);
+    assert_eq!(decisions.iter().filter(|decision| decision.degraded).count(), 0);
+    assert_eq!(decisions.iter().filter(|decision| decision.allowed).count(), 18_000);
+}
+
+#[test]
+fn batches_that_wait_for_a_stalled_redis_end_at_their_deadline_and_are_never_sent() {
+    let world = World::new(Store::Redis, &per_key("limit: 100000/hour"));
+    let redis = world.redis.as_ref().unwrap();
+    assert!(world.ask("key=a").allowed);
+    redis.process.signal(Signal::STOP);
+    let batches = ["a", "a", "a", "a", "b", "b"].map(|key| vec![call(&format!("key={key}"), 1); MAX_BATCH_CALLS]);
+    let decisions = all_at_once(&world, batches, Some(Duration::from_millis(100)));
+    assert_eq!(decisions.iter().filter(|decision| decision.degraded && decision.allowed).count(), 6000);
+    redis.process.signal(Signal::CONT);
+    assert_eq!(world.look("key=b").remaining, 100_000);
 }
