@@ -69,7 +69,6 @@ pub async fn serve_connection(stream: Box<dyn Stream>, services: Arc<Services>) 
             if !share.fits(context.waker()) {
                 return Poll::Ready(None);
             }
-            services.unstarted_calls.fetch_add(arrived.len(), Relaxed);
             arrived.into_iter().for_each(|(request, respond)| dispatch(link.clone(), request, respond));
             Poll::Pending
         });
@@ -95,6 +94,7 @@ pub async fn serve_connection(stream: Box<dyn Stream>, services: Arc<Services>) 
 
 fn dispatch(link: Arc<Link>, request: Request<RecvStream>, respond: SendResponse<Reply>) {
     let Some(method) = Method::at(request.uri().path()) else {
+        link.services.unstarted_calls.fetch_add(1, Relaxed);
         return drop(tokio::spawn(standard::serve(link, request, respond)));
     };
     match trace::start(&method.path()[1..], &request) {

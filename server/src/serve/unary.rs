@@ -1,10 +1,6 @@
 //! One unary call: its deadline, its message and its reply.
 
-use std::{
-    pin::pin,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::{Buf, Bytes};
 use futures_util::future::poll_immediate;
@@ -50,7 +46,6 @@ pub fn serve(
     let mut body = request.into_body();
     async move {
         let services = &*link.services;
-        services.unstarted_calls.fetch_sub(1, Relaxed);
         let mut message = Message::new(&services.large_messages);
         let answer = match read_in_time(&link, &mut body, &mut message).await {
             Ok((message, waited)) => {

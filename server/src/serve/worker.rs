@@ -24,7 +24,7 @@ pub struct Services {
     pub large_messages: Arc<Semaphore>,
     /// Over all workers.
     pub backlog_bytes: Arc<AtomicUsize>,
-    /// gRPC calls whose tasks have yet to run.
+    /// Calls for health or reflection whose tasks have yet to run. Decisions start as they are read.
     pub unstarted_calls: AtomicUsize,
     pub dropped_connections: Counter,
     pub lifetime: Lifetime,
