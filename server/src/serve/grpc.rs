@@ -36,11 +36,9 @@ const TURN_BYTES: usize = 64 << 10;
 /// A stall behind Envoy queues a reset for every call that timed out, and h2 ends a connection at 20 by default. This is
 /// more than a turn can read.
 const MAX_RESETS_BEFORE_ACCEPT: usize = 16 * 1024;
-/// While a worker has more calls than this still to start, further ones are left in the kernel's buffers.
-const MAX_UNSTARTED_CALLS: usize = 4096;
 
 pub async fn serve_connection(stream: Box<dyn Stream>, services: Arc<Services>) -> anyhow::Result<()> {
-    let Services { lifetime, dropped_connections, .. } = &*services;
+    let Services { lifetime, dropped_connections, intake, .. } = &*services;
     let ration = Arc::new(AtomicUsize::new(usize::MAX));
     let handshake = h2::server::Builder::new()
         .max_concurrent_streams(MAX_STREAMS)
@@ -55,11 +53,11 @@ pub async fn serve_connection(stream: Box<dyn Stream>, services: Arc<Services>) 
     let mut looks = interval(STALL_TIMEOUT);
     looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut retirement, mut grace) = (pin!(lifetime.retirement()), pin!(lifetime.end_of_grace()));
-    let mut is_closing = false;
+    let (mut place, mut is_closing) = (intake.place(), false);
     let fault = loop {
         let serve = poll_fn(|context| {
-            let is_busy = services.unstarted_calls.load(Relaxed) > MAX_UNSTARTED_CALLS;
-            ration.store(if is_busy { 0 } else { TURN_BYTES }, Relaxed);
+            let turn = place.poll_acquire(context);
+            ration.store(if turn.is_ready() { TURN_BYTES } else { 0 }, Relaxed);
             // Each accept also writes what is ready, so no call starts until all are accepted. Their replies then share a write.
             let mut arrived = Vec::new();
             while let Poll::Ready(next) = pin!(connection.accept()).poll(context) {
@@ -69,7 +67,16 @@ pub async fn serve_connection(stream: Box<dyn Stream>, services: Arc<Services>) 
             if !share.fits(context.waker()) {
                 return Poll::Ready(None);
             }
-            arrived.into_iter().for_each(|(request, respond)| dispatch(link.clone(), request, respond));
+            let count = arrived.len();
+            let started = arrived.into_iter().map(|(request, respond)| dispatch(link.clone(), request, respond));
+            let waiting = started.filter(Poll::is_pending).count();
+            if let Poll::Ready(Some(turn)) = turn {
+                intake.end_turn(turn, count - waiting, waiting);
+                // The socket may hold more, and will not say so again.
+                if ration.load(Relaxed) == 0 {
+                    context.waker().wake_by_ref();
+                }
+            }
             Poll::Pending
         });
         tokio::select! {
@@ -92,10 +99,11 @@ pub async fn serve_connection(stream: Box<dyn Stream>, services: Arc<Services>) 
     anyhow::bail!(fault)
 }
 
-fn dispatch(link: Arc<Link>, request: Request<RecvStream>, respond: SendResponse<Reply>) {
+/// It is ready if the call has been answered.
+fn dispatch(link: Arc<Link>, request: Request<RecvStream>, respond: SendResponse<Reply>) -> Poll<()> {
     let Some(method) = Method::at(request.uri().path()) else {
-        link.services.unstarted_calls.fetch_add(1, Relaxed);
-        return drop(tokio::spawn(standard::serve(link, request, respond)));
+        tokio::spawn(standard::serve(link, request, respond));
+        return Poll::Pending;
     };
     match trace::start(&method.path()[1..], &request) {
         Some(span) => start(Box::pin(unary::serve(link, method, request, respond).with_context(span))),
@@ -104,8 +112,10 @@ fn dispatch(link: Arc<Link>, request: Request<RecvStream>, respond: SendResponse
 }
 
 /// A call that needs no wait, as one on the memory store does not, is spared a task of its own.
-fn start(mut call: BoxFuture<'static, ()>) {
-    if call.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+fn start(mut call: BoxFuture<'static, ()>) -> Poll<()> {
+    let progress = call.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+    if progress.is_pending() {
         tokio::spawn(call);
     }
+    progress
 }

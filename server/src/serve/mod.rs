@@ -8,6 +8,7 @@ mod authority;
 mod backlog;
 mod grpc;
 mod http;
+mod intake;
 mod lifetime;
 mod listener;
 mod message;
@@ -40,6 +41,7 @@ use crate::{
     engine::{Engine, Shared},
     store::{Clock, Heartbeat, RedisStore},
 };
+use intake::Intake;
 use lifetime::Lifetime;
 pub use listener::Address;
 use port::{Port, Protocol};
@@ -91,7 +93,7 @@ impl Server {
             standard: standard.clone(),
             large_messages: large_messages.clone(),
             backlog_bytes: backlog_bytes.clone(),
-            unstarted_calls: 0.into(),
+            intake: Intake::new(),
             dropped_connections: counter!(
                 description: "gRPC connections closed for leaving calls unfinished or replies unread.",
                 "weirgate_dropped_connections_total"

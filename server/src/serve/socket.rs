@@ -20,6 +20,7 @@ pub struct Socket {
     stream: Box<dyn Stream>,
     mender: Mender,
     /// Bytes that may still be read in this turn. Left alone, h2 reads all that has arrived before it gives up one call.
+    /// Whoever sets it sees to it that the task is woken for its next turn.
     ration: Arc<AtomicUsize>,
 }
 
@@ -34,7 +35,6 @@ impl AsyncRead for Socket {
         let Self { stream, mender, ration } = &mut *self;
         let (left, room) = (ration.load(Relaxed), buffer.remaining());
         if left == 0 {
-            context.waker().wake_by_ref();
             return Poll::Pending;
         }
         ready!(mender.poll_read(Pin::new(stream), context, buffer))?;

@@ -4,7 +4,7 @@ use std::{
     convert::Infallible,
     future::poll_fn,
     pin::Pin,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -74,7 +74,6 @@ pub async fn serve(
     mut request: Request<RecvStream>,
     mut respond: SendResponse<Reply>,
 ) -> Result<(), h2::Error> {
-    link.services.unstarted_calls.fetch_sub(1, Relaxed);
     let name = request.uri().path().split('/').nth(1);
     let route = link.services.standard.routes.iter().find(|(route, _)| Some(*route) == name);
     // Reflection stops reading while its replies wait, and h2 then holds up to a window of its requests.

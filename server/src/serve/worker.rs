@@ -9,7 +9,7 @@ use std::{
 use metrics::Counter;
 use tokio::{runtime, sync::Semaphore};
 
-use super::{Readiness, lifetime::Lifetime, standard::StandardServices};
+use super::{Readiness, intake::Intake, lifetime::Lifetime, standard::StandardServices};
 use crate::engine::Engine;
 
 /// They render metrics and look up names. tokio would start 512, for as many scrapes at once.
@@ -24,8 +24,7 @@ pub struct Services {
     pub large_messages: Arc<Semaphore>,
     /// Over all workers.
     pub backlog_bytes: Arc<AtomicUsize>,
-    /// Calls for health or reflection whose tasks have yet to run. Decisions start as they are read.
-    pub unstarted_calls: AtomicUsize,
+    pub intake: Intake,
     pub dropped_connections: Counter,
     pub lifetime: Lifetime,
 }

@@ -1,0 +1,63 @@
+//! A worker's gRPC connections take turns at reading, and pause for the work that they have read.
+//!
+//! Tokio runs tasks in order. Left alone, every ready connection would read before any call went to Redis or any reply
+//! was written, so the worker and Redis would take turns at being idle, and replies would pile up.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::PollSemaphore;
+
+/// Reading pauses after this many calls that were answered at once,
+const ANSWERED_CALLS: usize = 1024;
+/// or this many that wait, which are enough for a script.
+const WAITING_CALLS: usize = 32;
+
+pub struct Intake {
+    turn: Arc<Semaphore>,
+    /// In calls that were answered at once.
+    work_since_pause: AtomicUsize,
+}
+
+impl Intake {
+    pub fn new() -> Self {
+        Self { turn: Arc::new(Semaphore::new(1)), work_since_pause: AtomicUsize::new(0) }
+    }
+
+    /// One connection's place in the line. Its permit is the turn.
+    pub fn place(&self) -> PollSemaphore {
+        PollSemaphore::new(self.turn.clone())
+    }
+
+    pub fn end_turn(&self, turn: OwnedSemaphorePermit, answered: usize, waiting: usize) {
+        let work = answered + waiting * (ANSWERED_CALLS / WAITING_CALLS);
+        if self.work_since_pause.fetch_add(work, Relaxed) + work >= ANSWERED_CALLS {
+            self.work_since_pause.store(0, Relaxed);
+            // This task runs after all those that the calls have started or woken.
+            tokio::spawn(async move { drop(turn) });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::{FutureExt, StreamExt};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_next_turn_follows_the_work_that_was_read_and_passes_over_a_closed_connection() {
+        let intake = Intake::new();
+        let [mut first, mut closing, mut last] = [(); 3].map(|()| intake.place());
+        intake.end_turn(first.next().await.unwrap(), 0, WAITING_CALLS - 1);
+        let turn = first.next().now_or_never().flatten().expect("there is no pause yet");
+        let call = tokio::spawn(async {});
+        intake.end_turn(turn, 0, 1);
+        assert!(closing.next().now_or_never().is_none() && last.next().now_or_never().is_none());
+        drop(closing);
+        assert!(last.next().await.is_some() && call.is_finished());
+    }
+}
