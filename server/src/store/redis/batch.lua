@@ -5,7 +5,8 @@
 -- ARGV[2]  for each step: its plan's number, plus 32768 on a call's last step; its key's number (2 bytes each);
 --          and, for permits, a 14-byte token
 -- ARGV[3]  the time in microseconds, if it is not to be Redis's own
--- Reply    the time (7 bytes), then for each step a byte (1: it fitted; 2: its state was unreadable) and a record
+-- Reply    the time (7 bytes), then a record for each step. One that did not fit, or whose state was unreadable, has a
+--          mark before it: the byte 64, plus 1 if it fitted, plus 2 if it was unreadable. No record starts that way.
 --
 -- Integers are big-endian, and below 2^53.
 
@@ -15,6 +16,7 @@ local PLAN = '>BBBI7BI7I7I7I7I7I7I7'
 -- Meters 4 and 5 are logs, of charges and of permits.
 local METERS = { 'bucket', 'fixed_window', 'sliding_window' }
 local PERMITS = 5
+local MISFIT, UNREADABLE_MISFIT, UNREADABLE_FIT = '\64', '\66', '\67'
 -- Lua's `unpack` fails at 8,000 values.
 local MOST_ARGUMENTS = 4000
 
@@ -56,55 +58,72 @@ if has_records then
   end
 end
 
--- Changed records are written last, once each, however many calls changed them.
+-- Changed records are written last, once each, however many calls changed them. These are their expiries.
 ---@type table<integer, number>
 local changed = {}
--- The current call's steps so far: their plans, keys and fit, and a record's new expiry or a log that has been read.
-local call_plans, call_keys, call_fits, call_results = {}, {}, {}, {}
-local reply, replied = { struct.pack('>I7', now) }, 1
-local steps, at, count, passed, logs = ARGV[2], 1, 0, true, nil
+local reply, logs = { struct.pack('>I7', now) }, nil
+-- For each step of the current call: its plan, its key, and what it found, which is a record and its entry in `changed`,
+-- or a log that has been read.
+local call_plans, call_keys, call_states, call_changes = {}, {}, {}, {}
+-- By place in the reply.
+---@type table<integer, string>
+local marks = {}
+
+---Ends a call that has a log or a marked step. Any other has passed, and its steps stand as they were taken.
+---@param before integer the place in the reply before its first step's
+---@param count integer
+---@param passed boolean
+local function conclude(before, count, passed)
+  for index = 1, count do
+    local plan, key, state, place = call_plans[index], call_keys[index], call_states[index], before + index
+    local mark = marks[place]
+    local fits = not mark or mark == UNREADABLE_FIT
+    if logs and not plan.step then
+      reply[place] = logs.write(state, passed and fits)
+    elseif fits and not passed then
+      local record, expires = select(3, plan.step(state, false))
+      reply[place], records[key], changed[key] = record, expires and record or state, expires or call_changes[index]
+    end
+    if mark then
+      reply[place] = mark .. reply[place]
+    end
+  end
+end
+
+local steps, at, place, count, passed, is_plain = ARGV[2], 1, 1, 0, true, true
 local size = #steps
 while at <= size do
   local plan_high, plan_low, key_high, key_low = byte(steps, at, at + 3)
   local plan, key = plans[plan_high % 128 * 256 + plan_low], key_high * 256 + key_low
-  local step = plan.step
-  local fits, unreadable, record, result
-  at, count = at + 4, count + 1
+  local step, state = plan.step, records[key]
+  local fits, unreadable, record, expires
+  at, place, count = at + 4, place + 1, count + 1
   -- A record's step changes nothing in Redis, so it is taken at once, as if the rest of the call will fit too.
-  if step then
-    local stored = records[key]
-    if stored or not passed then
-      fits, unreadable, record, result = step(stored, passed)
-    else
-      -- A counter that is full again has expired, so most calls find none, and all of those come to the same.
-      local fresh = plan.fresh or { step(false, true) }
-      plan.fresh, fits, record, result = fresh, fresh[1], fresh[3], fresh[4]
-    end
+  if not step then
+    logs, is_plain = logs or require('log'), false
+    state = logs.read(KEYS[key], plan, plan.permits and steps:sub(at, at + 13) or '')
+    fits, unreadable, record, at = state.used <= plan.room, state.unreadable, '', plan.permits and at + 14 or at
+  elseif state or not passed then
+    fits, unreadable, record, expires = step(state, passed)
   else
-    logs = logs or require('log')
-    result = logs.read(KEYS[key], plan, plan.permits and steps:sub(at, at + 13) or '')
-    fits, unreadable, at = result.used <= plan.room, result.unreadable, plan.permits and at + 14 or at
+    -- A counter that is full again has expired, so most calls find none, and all of those come to the same.
+    local fresh = plan.fresh or { step(false, true) }
+    plan.fresh, fits, record, expires = fresh, fresh[1], fresh[3], fresh[4]
   end
-  passed = passed and (fits or plan.shadow)
-  call_plans[count], call_keys[count], call_fits[count], call_results[count] = plan, key, fits, result or false
-  reply[replied + 2 * count - 1] = unreadable and (fits and '\3' or '\2') or fits and '\1' or '\0'
-  reply[replied + 2 * count] = record or ''
-
+  call_plans[count], call_keys[count], call_states[count], call_changes[count] = plan, key, state, changed[key]
+  reply[place] = record
+  if expires then
+    records[key], changed[key] = record, expires
+  end
+  if unreadable or not fits then
+    marks[place], is_plain = unreadable and (fits and UNREADABLE_FIT or UNREADABLE_MISFIT) or MISFIT, false
+    passed = passed and (fits or plan.shadow)
+  end
   if plan_high >= 128 then
-    for index = 1, count do
-      plan, key, result, replied = call_plans[index], call_keys[index], call_results[index], replied + 2
-      if logs and not plan.step then
-        reply[replied] = logs.write(result, passed and call_fits[index])
-      else
-        if not passed and call_fits[index] then
-          reply[replied], result = select(3, plan.step(records[key], false))
-        end
-        if result then
-          records[key], changed[key] = reply[replied], result
-        end
-      end
+    if not is_plain then
+      conclude(place - count, count, passed)
     end
-    count, passed = 0, true
+    count, passed, is_plain = 0, true, true
   end
 end
 

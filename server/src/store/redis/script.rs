@@ -30,9 +30,12 @@ pub static SOURCE: LazyLock<String> = LazyLock::new(|| {
 static SHA: LazyLock<String> = LazyLock::new(|| Script::new(&SOURCE).get_hash().to_owned());
 
 const INTEGER_BYTES: usize = 7;
-const READING_BYTES: usize = 1 + 5 * INTEGER_BYTES;
-/// With the short form of a bucket, which `record.lua` describes.
-const SHORT_READING_BYTES: usize = 1 + 28;
+const RECORD_BYTES: usize = 5 * INTEGER_BYTES;
+/// The short form of a bucket, which `record.lua` describes.
+const SHORT_RECORD_BYTES: usize = 28;
+/// The bits of a step's mark.
+const FITTED: u8 = 1;
+const UNREADABLE: u8 = 2;
 const PLAN_BYTES: usize = 4 + 8 * INTEGER_BYTES;
 const LAST_STEP: u16 = 1 << 15;
 /// The effect that follows those of [`Effect`].
@@ -200,9 +203,10 @@ impl<'a> Reply<'a> {
     }
 
     fn reading(&mut self, meter: Meter) -> Reading {
-        let (is_short, flags) = (is_short(self.rest), self.rest.get_u8());
-        self.unreadable += u64::from(flags >> 1);
-        let [expires, time, used, part, scale] = if is_short {
+        let mark;
+        (mark, self.rest) = split_mark(self.rest);
+        self.unreadable += u64::from(mark & UNREADABLE != 0);
+        let [expires, time, used, part, scale] = if is_short(self.rest) {
             let used = !self.rest.get_u32();
             let [expires, time, part, scale] =
                 [INTEGER_BYTES, INTEGER_BYTES, 5, 5].map(|size| self.rest.get_uint(size));
@@ -221,16 +225,25 @@ impl<'a> Reply<'a> {
                 Usage::Log(LogSummary { expires, admits_at: time, used, held: part == 1 })
             }
         };
-        Reading { fits: flags & 1 == 1, usage }
+        Reading { fits: mark & FITTED != 0, usage }
     }
 }
 
-fn is_short(reading: &[u8]) -> bool {
-    matches!(reading, [_, 0x80..=0xff, ..])
+fn split_mark(reading: &[u8]) -> (u8, &[u8]) {
+    match reading {
+        [mark @ 64..=67, record @ ..] => (*mark, record),
+        record => (FITTED, record),
+    }
+}
+
+fn is_short(record: &[u8]) -> bool {
+    matches!(record, [0x80..=0xff, ..])
 }
 
 /// What follows the first `count` readings, if there are that many.
 fn skipped(readings: &[u8], count: usize) -> Option<&[u8]> {
-    (0..count)
-        .try_fold(readings, |rest, _| rest.get(if is_short(rest) { SHORT_READING_BYTES } else { READING_BYTES }..))
+    (0..count).try_fold(readings, |rest, _| {
+        let (_, rest) = split_mark(rest);
+        rest.get(if is_short(rest) { SHORT_RECORD_BYTES } else { RECORD_BYTES }..)
+    })
 }
