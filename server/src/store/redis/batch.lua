@@ -62,7 +62,7 @@ end
 ---@type table<integer, number>
 local changed = {}
 local reply, logs = { struct.pack('>I7', now) }, nil
--- For each step of the current call: its plan, its key, and what it found, which is a record and its entry in `changed`,
+-- For each step of the current call: its plan, its key, and what it found. That is a record and its entry in `changed`,
 -- or a log that has been read.
 local call_plans, call_keys, call_states, call_changes = {}, {}, {}, {}
 -- By place in the reply.
@@ -95,23 +95,23 @@ local size = #steps
 while at <= size do
   local plan_high, plan_low, key_high, key_low = byte(steps, at, at + 3)
   local plan, key = plans[plan_high % 128 * 256 + plan_low], key_high * 256 + key_low
-  local step, state = plan.step, records[key]
-  local fits, unreadable, record, expires
+  local step, stored = plan.step, records[key]
+  local fits, unreadable, record, expires, log
   at, place, count = at + 4, place + 1, count + 1
-  -- A record's step changes nothing in Redis, so it is taken at once, as if the rest of the call will fit too.
   if not step then
     logs, is_plain = logs or require('log'), false
-    state = logs.read(KEYS[key], plan, plan.permits and steps:sub(at, at + 13) or '')
-    fits, unreadable, record, at = state.used <= plan.room, state.unreadable, '', plan.permits and at + 14 or at
-  elseif state or not passed then
-    fits, unreadable, record, expires = step(state, passed)
+    log = logs.read(KEYS[key], plan, plan.permits and steps:sub(at, at + 13) or '')
+    fits, unreadable, at = log.used <= plan.room, log.unreadable, plan.permits and at + 14 or at
+  elseif stored or not passed then
+    -- A record's step changes nothing in Redis, so it is taken at once, as if the rest of the call will fit too.
+    fits, unreadable, record, expires = step(stored, passed)
   else
     -- A counter that is full again has expired, so most calls find none, and all of those come to the same.
     local fresh = plan.fresh or { step(false, true) }
     plan.fresh, fits, record, expires = fresh, fresh[1], fresh[3], fresh[4]
   end
-  call_plans[count], call_keys[count], call_states[count], call_changes[count] = plan, key, state, changed[key]
-  reply[place] = record
+  call_plans[count], call_keys[count], call_states[count], call_changes[count] = plan, key, log or stored, changed[key]
+  reply[place] = record or ''
   if expires then
     records[key], changed[key] = record, expires
   end
