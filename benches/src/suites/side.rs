@@ -29,7 +29,7 @@ pub struct Side {
 }
 
 impl Side {
-    /// Each rule is the inside of a YAML map.
+    /// Each rule is the inside of a YAML map. A call that Redis does not decide fails, so none from memory is counted.
     pub fn new(
         name: impl ToString,
         store: StoreKind,
@@ -37,7 +37,9 @@ impl Side {
         load_flags: &str,
     ) -> Self {
         let start = "forward_auth: {attributes: {key: X-Api-Key}}\nrules:\n".to_owned();
-        let config = rules.into_iter().fold(start, |yaml, rule| yaml + "- {" + &rule.to_string() + "}\n");
+        let config = rules
+            .into_iter()
+            .fold(start, |yaml, rule| yaml + "- {on_store_failure: error, " + &rule.to_string() + "}\n");
         let (name, load_flags) = (name.to_string(), load_flags.to_owned());
         Self { name, program: Program::Weirgate, store, config, load_flags, is_filled: false }
     }
