@@ -68,28 +68,6 @@ local call_plans, call_keys, call_states, call_changes = {}, {}, {}, {}
 -- By place in the reply.
 ---@type table<integer, string>
 local marks = {}
-
----Ends a call that has a log or a marked step. Any other has passed, and its steps stand as they were taken.
----@param before integer the place in the reply before its first step's
----@param count integer
----@param passed boolean
-local function conclude(before, count, passed)
-  for index = 1, count do
-    local plan, key, state, place = call_plans[index], call_keys[index], call_states[index], before + index
-    local mark = marks[place]
-    local fits = not mark or mark == UNREADABLE_FIT
-    if logs and not plan.step then
-      reply[place] = logs.write(state, passed and fits)
-    elseif fits and not passed then
-      local record, expires = select(3, plan.step(state, false))
-      reply[place], records[key], changed[key] = record, expires and record or state, expires or call_changes[index]
-    end
-    if mark then
-      reply[place] = mark .. reply[place]
-    end
-  end
-end
-
 local steps, at, place, count, passed, is_plain = ARGV[2], 1, 1, 0, true, true
 local size = #steps
 while at <= size do
@@ -120,8 +98,21 @@ while at <= size do
     passed = passed and (fits or plan.shadow)
   end
   if plan_high >= 128 then
-    if not is_plain then
-      conclude(place - count, count, passed)
+    -- A call with no log and no mark has passed, and its steps stand as they were taken. A function for this would
+    -- slow down short batches, since it is made anew in each run.
+    for index = 1, is_plain and 0 or count do
+      local state, its_place = call_states[index], place - count + index
+      local mark = marks[its_place]
+      plan, key, fits = call_plans[index], call_keys[index], not mark or mark == UNREADABLE_FIT
+      if logs and not plan.step then
+        reply[its_place] = logs.write(state, passed and fits)
+      elseif fits and not passed then
+        reply[its_place], expires = select(3, plan.step(state, false))
+        records[key], changed[key] = expires and reply[its_place] or state, expires or call_changes[index]
+      end
+      if mark then
+        reply[its_place] = mark .. reply[its_place]
+      end
     end
     count, passed, is_plain = 0, true, true
   end
