@@ -11,10 +11,12 @@ use std::sync::{
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::PollSemaphore;
 
+use crate::store::MIN_SCRIPT_CALLS;
+
 /// Reading pauses after this many calls that were answered at once,
 const ANSWERED_CALLS: usize = 1024;
 /// or this many that wait, which are enough for a script.
-const WAITING_CALLS: usize = 32;
+const WAITING_CALLS: usize = MIN_SCRIPT_CALLS;
 
 pub struct Intake {
     turn: Arc<Semaphore>,

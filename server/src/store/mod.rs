@@ -5,7 +5,9 @@ mod memory;
 pub mod overrides;
 mod redis;
 
-pub use self::redis::{Control, Heartbeat, Login, RedisAddress, RedisOptions, RedisStore, StoreError, Turn};
+pub use self::redis::{
+    Control, Heartbeat, Login, MIN_SCRIPT_CALLS, RedisAddress, RedisOptions, RedisStore, StoreError, Turn,
+};
 use crate::limit::{Key, Micros, Reading, Step};
 pub use clock::Clock;
 pub use memory::MemoryStore;

@@ -23,7 +23,7 @@ const MAX_BATCH_WEIGHT: usize = 256;
 /// A step on a log takes about this many times as long.
 const LOG_WEIGHT: usize = 2;
 /// A lane takes its share of the waiting calls, but at least this many, over which to spread a script's fixed cost.
-const MIN_SHARE: usize = 32;
+pub const MIN_SCRIPT_CALLS: usize = 32;
 /// The least time between two connections, whether the first failed at once or at its first script.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// An idle connection is tested this often, so that a call is seldom the first to find it dead.
@@ -128,7 +128,7 @@ impl Lane {
     /// Waits for one call, and takes along its share of those already waiting. It never waits for more.
     async fn gather(&mut self) -> bool {
         let mut queue = self.station.queue.lock().await;
-        let (mut jobs, mut weight, mut share) = (0, 0, MIN_SHARE);
+        let (mut jobs, mut weight, mut share) = (0, 0, MIN_SCRIPT_CALLS);
         while weight < MAX_BATCH_WEIGHT && jobs < share {
             let job = if jobs == 0 { queue.recv().await } else { queue.try_recv().ok() };
             let Some(job) = job else { break };

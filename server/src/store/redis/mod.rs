@@ -33,6 +33,7 @@ pub use address::RedisAddress;
 pub use control::Control;
 pub use dialer::{Login, RedisOptions};
 pub use heartbeat::Heartbeat;
+pub use lane::MIN_SCRIPT_CALLS;
 use meters::Meters;
 use node::Mode;
 use router::Router;

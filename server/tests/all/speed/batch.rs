@@ -10,7 +10,7 @@ use tokio::task::unconstrained;
 use tonic::{Code, Status};
 use weirgate::api::{FRAME_PREFIX_BYTES, Method};
 use weirgate_proto::v1::{
-    BatchAnswer, BatchRequest, BatchResponse, Decision, MAX_BATCH_CALLS, ShouldRateLimitRequest, batch_answer::Answer,
+    BatchRequest, BatchResponse, Decision, MAX_BATCH_CALLS, ShouldRateLimitRequest, batch_answer::Answer,
 };
 
 use crate::support::{
@@ -29,11 +29,14 @@ fn start(store: Store, yaml: &str) -> (Server, Option<Redis>) {
 
 fn send(server: &Server, calls: Vec<ShouldRateLimitRequest>) -> Result<Vec<Result<Decision, Code>>, Status> {
     let response = server.runtime.block_on(server.client().should_rate_limit_batch(BatchRequest { calls }))?;
-    let answers = response.into_inner().answers.into_iter().map(|each| match each.answer.unwrap() {
+    Ok(answers(response.into_inner()).collect())
+}
+
+fn answers(response: BatchResponse) -> impl Iterator<Item = Result<Decision, Code>> {
+    response.answers.into_iter().map(|each| match each.answer.unwrap() {
         Answer::Decision(decision) => Ok(decision),
         Answer::Error(error) => Err(error.code.into()),
-    });
-    Ok(answers.collect())
+    })
 }
 
 fn all_at_once(
@@ -45,11 +48,7 @@ fn all_at_once(
     // Every batch starts before the store's own tasks get a turn.
     let framed = world.runtime.block_on(unconstrained(join_all(batches.into_iter().map(send))));
     let decode = |framed: Result<Bytes, _>| BatchResponse::decode(&framed.unwrap()[FRAME_PREFIX_BYTES..]).unwrap();
-    let decision = |each: BatchAnswer| match each.answer.unwrap() {
-        Answer::Decision(decision) => decision,
-        Answer::Error(error) => panic!("{error:?}"),
-    };
-    framed.into_iter().flat_map(|framed| decode(framed).answers).map(decision).collect()
+    framed.into_iter().map(decode).flat_map(answers).map(Result::unwrap).collect()
 }
 
 fn calls_are_independent_and_answered_in_order(store: Store) {
